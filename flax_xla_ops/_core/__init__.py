@@ -1,0 +1,1 @@
+"""Machinery that every op shares: primitives, their lowering, and argument checks."""

@@ -1,0 +1,60 @@
+"""Checks on static arguments, with errors that name the argument and the fix."""
+
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Pairs: TypeAlias = tuple[tuple[int, int], ...]
+
+
+def frozen(value: Any) -> Any:
+    """Turns nested lists and arrays into tuples, so that ``jit`` can hash them."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if type(value) in (list, tuple, range):
+        return tuple(map(frozen, value))
+    if hasattr(value, "_make"):
+        return value._make(map(frozen, value))
+    return value
+
+
+def integer(name: str, value: Any, *, least: int = 1) -> int:
+    """Returns ``value``, checked to be an integer of at least ``least``."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} is {value!r}. Pass an integer of at least {least}.")
+    return int(value)
+
+
+def per_axis(name: str, value: Any, rank: int, *, least: int = 1) -> tuple[int, ...]:
+    """Returns one integer for each spatial axis; ``None`` stands for ``least``."""
+    if value is None:
+        return (least,) * rank
+    values = tuple(value) if np.iterable(value) else (value,) * rank
+    if len(values) != rank or not all(
+        isinstance(item, int | np.integer) and item >= least for item in values
+    ):
+        raise ValueError(
+            f"{name} is {value!r}. Pass {rank} integers of at least {least}, "
+            "one for each spatial dimension."
+        )
+    return tuple(map(int, values))
+
+
+def padding_pairs(padding: Any, rank: int, names: tuple[str, ...]) -> str | Pairs:
+    """Returns one of ``names``, or ``(low, high)`` for each spatial axis."""
+    if isinstance(padding, str):
+        if padding.upper() in names:
+            return padding.upper()
+    else:
+        entries = padding if np.iterable(padding) else (padding,) * rank
+        pairs = [entry if np.iterable(entry) else (entry, entry) for entry in entries]
+        try:
+            if len(pairs) == rank:
+                return tuple((operator.index(a), operator.index(b)) for a, b in pairs)
+        except (TypeError, ValueError):
+            pass
+    raise ValueError(
+        f"padding is {padding!r}. Pass {', '.join(map(repr, names))}, an integer, or "
+        f"{rank} (low, high) pairs of integers, one for each spatial dimension."
+    )

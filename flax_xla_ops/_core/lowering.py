@@ -1,0 +1,113 @@
+"""Lowers a primitive through plain JAX code, on one device or on a mesh.
+
+An algorithm is written for whole arrays and is told how many devices XLA may
+split them over. It never meets Explicit shardings or ``shard_map``'s types.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+
+from flax_xla_ops._core.mesh import axis_names, device_count
+
+Algorithm: TypeAlias = Callable[..., jax.Array]
+"""``algorithm(*operands, devices, **params)``; ``devices`` is 1 if nothing is split."""
+
+Lane: TypeAlias = tuple[int | None, ...]
+"""A dimension whose slices need nothing from each other.
+
+It is given as its position in each operand and, last, in the result. ``None``
+marks an operand that lacks it, or a result that sums over it.
+"""
+
+Lanes: TypeAlias = Callable[..., Iterable[Lane]]
+"""``lanes(*operand_types, **params)``."""
+
+
+def lowering_rule(algorithm: Algorithm, lanes: Lanes) -> Callable[..., Any]:
+    """Returns the MLIR lowering rule that runs ``algorithm``."""
+
+    def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+        found = lanes(*ctx.avals_in, **params)
+        run = placed(partial(algorithm, **params), types, found, _devices_left_to_xla(ctx))
+        lower = mlir.lower_fun(run, multiple_results=False)
+        return lower(ctx.replace(avals_in=list(map(plain_type, types[:-1]))), *operands)
+
+    return rule
+
+
+def plain_type(aval: Any) -> ShapedArray:
+    """Forgets which manual axes a value varies over: binding the op checked that."""
+    return ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding)
+
+
+def placed(
+    run: Algorithm, types: Sequence[Any], lanes: Iterable[Lane], devices: int
+) -> Callable[..., jax.Array]:
+    """Fits ``run`` to the mesh in ``types``, which are its operands' and its result's."""
+    meshes = [t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes]
+    if not meshes:
+        return partial(run, devices=devices)
+    specs = [t.sharding.spec for t in types]
+    return _on_explicit_mesh(run, meshes[0], specs, list(lanes), devices)
+
+
+def _devices_left_to_xla(ctx: mlir.LoweringRuleContext) -> int:
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        manual = device_count(context.mesh, tuple(context.manual_axes))
+        return context.mesh.size // manual
+    return context.num_devices
+
+
+def _on_explicit_mesh(
+    run: Algorithm,
+    mesh: jax.sharding.AbstractMesh,
+    specs: Sequence[jax.P],
+    lanes: Sequence[Lane],
+    devices: int,
+) -> Callable[..., jax.Array]:
+    """Runs on each device alone if only lanes are split; else lets XLA partition."""
+    axes = mesh.explicit_axes
+    places = {name: tuple(_dimension_of(name, spec) for spec in specs) for name in axes}
+    used = {name: lane for name, lane in places.items() if set(lane) != {None}}
+    # P(("a", "b")) and P(("b", "a")) split the same lane differently.
+    splits = {axis_names(entry) for spec in specs for entry in spec if entry}
+    consistent = len(splits) == len(set(used.values()))
+
+    def on_each_device(*shards: jax.Array) -> jax.Array:
+        left = devices // device_count(mesh, axes)
+        summed = tuple(name for name, lane in used.items() if lane[-1] is None)
+        return lax.psum(run(*shards, devices=left), summed)
+
+    if consistent and all(lane in lanes for lane in used.values()):
+        whole = jax.shard_map(
+            on_each_device,
+            in_specs=tuple(specs[:-1]),
+            out_specs=specs[-1],
+            axis_names=set(axes),
+            check_vma=False,
+        )
+    else:
+        whole = jax.sharding.auto_axes(
+            partial(run, devices=devices), axes=axes, out_sharding=specs[-1]
+        )
+
+    def under_mesh(*operands: jax.Array) -> jax.Array:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return whole(*operands)
+
+    return under_mesh
+
+
+def _dimension_of(name: str, spec: jax.P) -> int | None:
+    for dimension, entry in enumerate(spec):
+        if name in axis_names(entry):
+            return dimension
+    return None

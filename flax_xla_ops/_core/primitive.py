@@ -1,0 +1,113 @@
+"""Primitives with backward rules of their own that keep forward mode.
+
+``jax.custom_vjp`` loses ``jvp`` and ``hessian``. A linear primitive whose
+transpose is another such primitive loses nothing: JAX derives reverse mode, and
+every higher derivative, from the pair.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from flax_xla_ops._core.lowering import Algorithm, Lanes, lowering_rule
+
+
+def define(
+    name: str,
+    *,
+    result_type: Callable[..., Any],
+    algorithm: Algorithm,
+    lanes: Lanes,
+    off_cpu: Algorithm | None = None,
+) -> Primitive:
+    """Defines a primitive that runs eagerly, under ``jit`` and on any mesh.
+
+    Args:
+        name: What jaxprs call it.
+        result_type: ``result_type(*operand_types, **params)``.
+        algorithm: The tuned implementation, in plain JAX.
+        lanes: The dimensions along which the op needs no communication.
+        off_cpu: Replaces ``algorithm`` on every other platform.
+    """
+    primitive = Primitive(name)
+
+    @lru_cache(maxsize=4096)
+    def compiled(**params: Any) -> Callable[..., jax.Array]:
+        return jax.jit(partial(primitive.bind, **params))
+
+    def run_eagerly(*operands: jax.Array, **params: Any) -> jax.Array:
+        with jax.disable_jit(False):
+            return compiled(**params)(*operands)
+
+    primitive.def_impl(run_eagerly)
+    primitive.def_abstract_eval(result_type)
+    mlir.register_lowering(primitive, lowering_rule(algorithm, lanes), platform="cpu")
+    mlir.register_lowering(primitive, lowering_rule(off_cpu or algorithm, lanes))
+    return primitive
+
+
+def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
+    """Applies ``primitive``, making its operands vary alike under ``shard_map``."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    union = frozenset[str]().union(*varying)
+    aligned = [
+        x if own == union else lax.pcast(x, tuple(union - own), to="varying")
+        for x, own in zip(operands, varying, strict=True)
+    ]
+    return primitive.bind(*aligned, **params)
+
+
+def def_transposes(forward: Primitive, backward: Primitive) -> None:
+    """Declares two primitives linear in their first operand, and mutual transposes.
+
+    They take the same parameters. Further operands are integers, such as indices.
+    """
+    for primitive, other in (forward, backward), (backward, forward):
+        ad.primitive_jvps[primitive] = partial(_linear_jvp, primitive)
+        ad.primitive_transposes[primitive] = partial(_linear_transpose, other)
+
+
+def _linear_jvp(
+    primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[jax.Array, jax.Array]:
+    tangent = ad.instantiate_zeros(tangents[0])
+    return (
+        primitive.bind(*primals, **params),
+        bind(primitive, tangent, *primals[1:], **params),
+    )
+
+
+def _linear_transpose(
+    transposed: Primitive, cotangent: Any, operand: Any, *indices: Any, **params: Any
+) -> list[jax.Array | None]:
+    result = None
+    if not isinstance(cotangent, ad.Zero):
+        result = bind(transposed, cotangent, *indices, **params)
+        if jax.typeof(result).sharding.spec != operand.aval.sharding.spec:
+            result = jax.reshard(result, operand.aval.sharding)
+    return [result, *[None] * len(indices)]
+
+
+def def_leading_batch(primitive: Primitive) -> None:
+    """Gives ``vmap`` to a primitive that takes any number of leading dimensions."""
+
+    def rule(
+        axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+    ) -> tuple[jax.Array, int | None]:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*operands, **params), None
+        leading = [
+            jnp.moveaxis(x, dim, 0)
+            if dim is not None
+            else batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
+            for x, dim in zip(operands, dims, strict=True)
+        ]
+        return bind(primitive, *leading, **params), 0
+
+    batching.fancy_primitive_batchers[primitive] = rule

@@ -1,0 +1,76 @@
+"""Primitives that differ from one of lax's only in how the CPU runs them.
+
+A twin takes its stock primitive's parameters and borrows its rules: each rule
+traces what JAX would do and puts the twin back wherever the stock primitive
+appears. So types, gradients and batching are stock's by construction, and every
+derivative of any order reaches the tuned lowering.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from flax_xla_ops._core.lowering import Algorithm, Lanes
+from flax_xla_ops._core.primitive import define
+
+
+class BilinearTwin:
+    """The twin of a primitive that is linear in each of its two operands."""
+
+    def __init__(self, stock: Primitive, algorithm: Algorithm, lanes: Lanes) -> None:
+        self.stock = stock
+        self.primitive = define(
+            f"tuned_{stock.name}",
+            result_type=lambda *types, **params: stock.abstract_eval(*types, **params)[0],
+            algorithm=algorithm,
+            lanes=lanes,
+        )
+        mlir.register_lowering(self.primitive, mlir.lower_fun(stock.bind, multiple_results=False))
+        bind = self.primitive.bind
+        ad.defjvp(
+            self.primitive,
+            lambda tangent, _, rhs, **params: bind(tangent, rhs, **params),
+            lambda tangent, lhs, _, **params: bind(lhs, tangent, **params),
+        )
+        ad.primitive_transposes[self.primitive] = self._transpose
+        batching.fancy_primitive_batchers[self.primitive] = self._batch
+
+    def call(self, stock_code: Callable[..., Any], *operands: jax.Array) -> jax.Array:
+        """Calls ``stock_code``, which returns one array, with the twin swapped in."""
+        traced = jax.make_jaxpr(stock_code)(*operands)
+        equations = [
+            eqn.replace(primitive=self.primitive) if eqn.primitive is self.stock else eqn
+            for eqn in traced.jaxpr.eqns
+        ]
+        swapped = traced.jaxpr.replace(eqns=equations)
+        (result,) = jax.core.eval_jaxpr(swapped, traced.consts, *operands)
+        return result
+
+    def _transpose(
+        self, cotangent: Any, lhs: Any, rhs: Any, **params: Any
+    ) -> tuple[jax.Array | None, jax.Array | None]:
+        if isinstance(cotangent, ad.Zero):
+            return None, None
+        by_lhs = ad.is_undefined_primal(lhs)
+        linear, known = (lhs, rhs) if by_lhs else (rhs, lhs)
+
+        def transposed(cotangent: jax.Array, known: jax.Array) -> Any:
+            def apply(x: jax.Array) -> jax.Array:
+                return self.stock.bind(*((x, known) if by_lhs else (known, x)), **params)
+
+            return jax.linear_transpose(apply, linear.aval)(cotangent)
+
+        result = self.call(transposed, cotangent, known)
+        return (result, None) if by_lhs else (None, result)
+
+    def _batch(
+        self, _: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+    ) -> tuple[jax.Array, int | None]:
+        if all(dim is None for dim in dims):
+            return self.primitive.bind(*operands, **params), None
+        mapped = jax.vmap(partial(self.stock.bind, **params), tuple(dims))
+        return self.call(mapped, *operands), 0

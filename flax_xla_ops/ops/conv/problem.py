@@ -1,0 +1,79 @@
+"""The two canonical computations that every convolution is reduced to."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from jax import lax
+
+from flax_xla_ops.ops.windows.axis import Axes, tap_count
+
+
+def channels_last(rank: int) -> lax.ConvDimensionNumbers:
+    """``("NHWC", "HWIO", "NHWC")`` for ``rank`` spatial dimensions."""
+    activations = (0, rank + 1, *range(1, rank + 1))
+    return lax.ConvDimensionNumbers(activations, (rank + 1, rank, *range(rank)), activations)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A channels-last convolution, or the gradient of one by its kernel.
+
+    With ``x: [batch, *size, groups*inputs]``, ``w: [*window, inputs, groups*outputs]``
+    and ``y: [batch, *out, groups*outputs]``, the task is ``y`` from ``(x, w)``, or
+    with ``kernel_gradient`` set, ``w``'s cotangent from ``x`` and ``y``'s cotangent.
+    An input gradient is the first task with ``input_dilation`` in place of ``stride``.
+    """
+
+    kernel_gradient: bool
+    batch: int
+    axes: Axes
+    groups: int
+    inputs: int
+    outputs: int
+    dtype: np.dtype
+    """What sums accumulate in, and the result's type."""
+    devices: int
+    """How many devices XLA may split the arrays over."""
+    direct_only: bool
+    """The user asked for the highest precision."""
+
+    @property
+    def taps(self) -> int:
+        return tap_count(self.axes)
+
+    @property
+    def pixels(self) -> int:
+        """Output positions over the whole batch."""
+        return self.batch * math.prod(axis.out for axis in self.axes)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return tuple(axis.window for axis in self.axes)
+
+    @property
+    def input_is_dilated(self) -> bool:
+        return any(axis.input_dilation > 1 for axis in self.axes)
+
+    def pixel_type(self, batch: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        """The output's type at one position."""
+        return jax.ShapeDtypeStruct((*batch, self.groups * self.outputs), self.dtype)
+
+
+Solver: TypeAlias = Callable[[jax.Array, jax.Array, Problem], jax.Array]
+
+
+@dataclass(frozen=True)
+class Method:
+    """One way to solve both tasks of a ``Problem``."""
+
+    name: str
+    output: Solver
+    kernel_gradient: Solver
+
+    def __call__(self, x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
+        solve = self.kernel_gradient if problem.kernel_gradient else self.output
+        return solve(x, other, problem)

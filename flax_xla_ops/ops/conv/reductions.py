@@ -1,0 +1,68 @@
+"""Methods that reduce a convolution to simpler ones, solved by another method."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flax_xla_ops._core.fusion import materialize, stacked
+from flax_xla_ops.ops.conv.problem import Method, Problem
+from flax_xla_ops.ops.windows.axis import Axes, Axis
+from flax_xla_ops.ops.windows.frame import Frame
+from flax_xla_ops.ops.windows.taps import take, tap
+
+
+def one_group(problem: Problem) -> Problem:
+    return replace(problem, groups=1)
+
+
+def group_by_group(inner: Method) -> Method:
+    """A loop over the groups, each a dense convolution. For one device only."""
+
+    def solve(x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
+        def of_group(index: jax.Array) -> jax.Array:
+            own_x = take(x, [x.ndim - 1], [(index * problem.inputs, problem.inputs, 1)])
+            outputs = (index * problem.outputs, problem.outputs, 1)
+            return inner(own_x, take(other, [x.ndim - 1], [outputs]), one_group(problem))
+
+        result = stacked(of_group, problem.groups)
+        return lax.collapse(jnp.moveaxis(result, 0, -2), result.ndim - 2)
+
+    return Method(f"{inner.name}, group by group", solve, solve)
+
+
+def one_plane(problem: Problem) -> Problem:
+    depth, *plane = problem.axes
+    return replace(
+        problem,
+        batch=problem.batch * depth.out,
+        axes=tuple(plane),
+        inputs=problem.inputs * depth.window,
+    )
+
+
+def plane_by_plane(inner: Method) -> Method:
+    """A dense convolution with its first axis folded away. For one device only.
+
+    Each output plane becomes an example, and the planes that it reads its channels.
+    """
+
+    def planes(x: jax.Array, problem: Problem) -> jax.Array:
+        whole = (Axis(a.size, 1, a.size) for a in problem.axes[1:])
+        frame = Frame.of((problem.axes[0], *whole), devices=1)
+        framed = frame.inputs(x)
+        taps = [tap(framed, index, frame.axes) for index in range(problem.axes[0].window)]
+        return lax.collapse(jnp.concatenate(taps, -1), 0, 2)
+
+    def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+        w = lax.collapse(jnp.moveaxis(w, 0, -3), w.ndim - 3, w.ndim - 1)
+        y = inner(planes(x, problem), w, one_plane(problem))
+        return y.reshape(x.shape[0], problem.axes[0].out, *y.shape[1:])
+
+    def kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+        folded = inner(planes(x, problem), lax.collapse(g, 0, 2), one_plane(problem))
+        unfolded = folded.reshape(*folded.shape[:-2], -1, problem.inputs, problem.outputs)
+        return jnp.moveaxis(unfolded, -3, 0)
+
+    return Method(f"{inner.name}, plane by plane", output, kernel_gradient)

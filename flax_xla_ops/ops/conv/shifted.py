@@ -1,0 +1,72 @@
+"""Depthwise and narrow grouped convolutions, as sums of shifted elementwise products.
+
+The channels are the vector lanes. A group with several inputs is one depthwise
+convolution for each of them, so no group ever reads another's values.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flax_xla_ops._core.fusion import fused_sum, materialize, stacked
+from flax_xla_ops.ops.conv.problem import Method, Problem
+from flax_xla_ops.ops.windows.axis import tap_count
+from flax_xla_ops.ops.windows.frame import Frame
+from flax_xla_ops.ops.windows.phases import sum_over_taps
+from flax_xla_ops.ops.windows.taps import take, tap
+
+
+def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    frame = Frame.of(problem.axes, problem.devices)
+    x, w = materialize(frame.inputs(x.astype(problem.dtype))), w.astype(problem.dtype)
+
+    def from_input(index: Any) -> jax.Array:
+        kernel = lax.dynamic_index_in_dim(w, index, w.ndim - 2, keepdims=False)
+        return sum_over_taps(lax.mul, kernel, [_facing_outputs(x, index, problem)], frame.axes)
+
+    if problem.inputs == 1:
+        return frame.restore(from_input(0))
+    zero = jnp.zeros_like(jax.eval_shape(lambda: from_input(0)))
+    return frame.restore(lax.fori_loop(0, problem.inputs, lambda i, y: y + from_input(i), zero))
+
+
+def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+    """One kernel row at a time: a fused sum along each image row, then a reduction."""
+    frame = Frame.of(problem.axes, problem.devices)
+    x = materialize(frame.inputs(x.astype(problem.dtype)))
+    g = materialize(frame.outputs(g.astype(problem.dtype)))
+    *leading, last = frame.axes
+    row = x.ndim - 2
+
+    def kernel_row(x: jax.Array, index: Any) -> jax.Array:
+        rows = tap(x, index, tuple(leading), trailing=2)
+
+        def at_column(column: Any) -> jax.Array:
+            start = column * last.stride - last.low
+            window = take(rows, [row], [(start, last.window, last.dilation)])
+            return lax.mul(window, take(g, [row], [(column, 1, 1)]))
+
+        # Left alone, XLA 0.10 pulls the products into the reduction and stores each.
+        return materialize(fused_sum(at_column, last.out)).sum(range(row), problem.dtype)
+
+    def of_input(index: Any) -> jax.Array:
+        facing = _facing_outputs(x, index, problem)
+        return stacked(lambda i: kernel_row(facing, i), tap_count(tuple(leading)))
+
+    gradient = stacked(of_input, problem.inputs).reshape(problem.inputs, *problem.window, -1)
+    return jnp.moveaxis(gradient, 0, -2)
+
+
+def _facing_outputs(x: jax.Array, index: Any, problem: Problem) -> jax.Array:
+    """For each output channel, input number ``index`` of its group."""
+    if problem.inputs == problem.outputs == 1:
+        return x
+    grouped = x.reshape(*x.shape[:-1], problem.groups, problem.inputs)
+    chosen = take(grouped, [x.ndim], [(index, 1, 1)])
+    repeated = jnp.broadcast_to(chosen, (*chosen.shape[:-1], problem.outputs))
+    return lax.collapse(materialize(repeated), x.ndim - 1)
+
+
+SHIFTED_PRODUCTS = Method("shifted products", _output, _kernel_gradient)

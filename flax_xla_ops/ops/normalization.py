@@ -1,0 +1,181 @@
+"""Batch normalisation with statistics of the batch itself."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from flax_xla_ops._core.arguments import frozen
+
+Arrays = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    axis_index_groups: Any = None,
+    dtype: DTypeLike | None = None,
+) -> Arrays:
+    """Computes ``(x - mean) * rsqrt(variance + epsilon) * scale + bias``.
+
+    The variance is that of the centred values, so a large mean cancels nothing. Sums
+    are in float32 or wider. The backward pass keeps ``x``, in its own dtype, and a few
+    values for each feature.
+
+    Args:
+        x: Any rank.
+        scale: ``[features]``, or ``None`` for 1.
+        bias: ``[features]``, or ``None`` for 0.
+        axis: The features. Statistics are over every other dimension.
+        epsilon: Keeps constant features finite.
+        mask: Broadcasts to ``x``. Only true positions count in the statistics.
+        axis_name: Also take statistics over these ``shard_map`` or ``vmap`` axes, each
+            shard weighted by how many positions it counts.
+        axis_index_groups: As in ``lax.psum``.
+        dtype: The output's dtype. The default promotes ``x``, ``scale`` and ``bias``.
+
+    Returns:
+        The output, the mean and the biased variance.
+
+    Example:
+        >>> y, mean, variance = ops.batch_norm(jnp.array([[9999.0], [10001.0]]), epsilon=0.0)
+        >>> print(y.ravel(), mean, variance)
+        [-1.  1.] [10000.] [1.]
+    """
+    static = frozen((axis, axis_name, axis_index_groups))
+    return _batch_norm(x, scale, bias, epsilon, mask, *static, dtype)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The positions that statistics are taken over."""
+
+    dims: tuple[int, ...]
+    axis_name: Hashable | None
+    axis_index_groups: Any
+
+    def mean(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        count: Any = math.prod(x.shape[dim] for dim in self.dims)
+        if mask is not None:
+            x, count = jnp.where(mask, x, 0), self._count(mask, x)
+        return self._across(x.sum(self.dims, keepdims=True)) / self._across(count)
+
+    def _count(self, mask: jax.Array, x: jax.Array) -> jax.Array:
+        repeats = math.prod(x.shape[dim] for dim in self.dims if mask.shape[dim] == 1)
+        return mask.sum(self.dims, "int32", keepdims=True).astype(x.real.dtype) * repeats
+
+    def _across(self, x: Any) -> Any:
+        if self.axis_name is None:
+            return x
+        return lax.psum(x, self.axis_name, axis_index_groups=self.axis_index_groups)
+
+
+@partial(jax.jit, static_argnums=range(5, 9))
+def _batch_norm(
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    epsilon: jax.Array,
+    mask: jax.Array | None,
+    axis: Any,
+    axis_name: Hashable | None,
+    axis_index_groups: Any,
+    dtype: DTypeLike | None,
+) -> Arrays:
+    features = feature_dims(x, axis)
+    dims = tuple(dim for dim in range(x.ndim) if dim not in features)
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
+    given = {name: p for name, p in (("scale", scale), ("bias", bias)) if p is not None}
+    for name, parameter in given.items():
+        if parameter.size != math.prod(shape):
+            raise ValueError(
+                f"{name} has shape {parameter.shape}, but x of shape {x.shape} has "
+                f"{math.prod(shape)} features along axis {axis}. Pass one value for each."
+            )
+    if mask is not None:
+        mask = _as_mask(mask, x)
+    promoted = jnp.result_type(x, *given.values(), float)
+    wide = jnp.promote_types(promoted, "float32")
+    scale = jnp.ones(shape, wide) if scale is None else scale.reshape(shape).astype(wide)
+    bias = jnp.zeros(shape, wide) if bias is None else bias.reshape(shape).astype(wide)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        x = x.astype(wide)
+
+    batch = _Batch(dims, axis_name, axis_index_groups)
+    y, mean, variance = _normalize(batch, x, scale, bias, epsilon, mask)
+    return y.astype(promoted if dtype is None else dtype), mean.ravel(), variance.ravel()
+
+
+def feature_dims(x: jax.Array, axis: Any) -> tuple[int, ...]:
+    """``axis``, which may be several, as positions in ``x``."""
+    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not all(-x.ndim <= dim < x.ndim for dim in axes):
+        raise ValueError(
+            f"axis is {axis}, but x has shape {x.shape}. "
+            f"Pass an axis from {-x.ndim} to {x.ndim - 1}."
+        )
+    return tuple(dim % x.ndim for dim in axes)
+
+
+def _as_mask(mask: jax.Array, x: jax.Array) -> jax.Array:
+    sizes = zip(mask.shape[::-1], x.shape[::-1], strict=False)
+    if mask.ndim > x.ndim or any(own not in (1, full) for own, full in sizes):
+        raise ValueError(
+            f"mask has shape {mask.shape}, but x has shape {x.shape}. "
+            "Give it a shape that broadcasts to x's, for example with mask[..., None]."
+        )
+    return lax.broadcast_to_rank(mask.astype(bool), x.ndim)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _normalize(
+    batch: _Batch,
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    epsilon: jax.Array,
+    mask: jax.Array | None,
+) -> Arrays:
+    mean = batch.mean(x.astype(scale.dtype), mask)
+    centred = _centre(x, mean)
+    variance = batch.mean(_inner(centred, centred), mask)
+    return _centre(x, mean) * (lax.rsqrt(variance + epsilon) * scale) + bias, mean, variance
+
+
+@_normalize.defjvp
+def _normalize_jvp(batch: _Batch, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
+    """Arranged so that its transpose is two reductions and one elementwise pass."""
+    x, scale, _, epsilon, mask = primals
+    y, mean, variance = _normalize(batch, *primals)
+    inverse = lax.rsqrt(variance + epsilon)
+
+    @partial(jax.checkpoint, prevent_cse=False)  # keep x, not the centred values
+    def push_forward(x: jax.Array, dx: Any, dscale: Any, dbias: Any, depsilon: Any) -> Arrays:
+        dx, gain = dx.astype(mean.dtype), inverse * scale
+        dmean = batch.mean(dx, mask)
+        dvariance = 2 * batch.mean(_inner(_centre(x, mean), dx), mask)
+        dgain = inverse * dscale - gain * (inverse * inverse / 2) * (dvariance + depsilon)
+        return dx * gain + _centre(x, mean) * dgain + (dbias - dmean * gain), dmean, dvariance
+
+    return (y, mean, variance), push_forward(x, *tangents[:4])
+
+
+def _centre(x: jax.Array, mean: jax.Array) -> jax.Array:
+    # Each use gets its own subtraction. XLA would store a shared one.
+    return x.astype(mean.dtype) - lax.optimization_barrier(mean)
+
+
+def _inner(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (a.conj() * b).real

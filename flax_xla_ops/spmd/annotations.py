@@ -1,0 +1,131 @@
+"""``shard``: one sharding annotation for Auto and Explicit axes."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh
+
+from flax_xla_ops._core.mesh import axis_names, device_count, mesh_in_force
+
+Tree = TypeVar("Tree")
+
+
+def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
+    """Lays ``x`` out over the mesh as ``spec`` says. With no mesh it does nothing.
+
+    The mesh is JAX's current one, else the one that ``x`` lies on. Axes that an
+    enclosing ``shard_map`` has already split are ignored.
+
+    Args:
+        x: An array, or a pytree of arrays that all get the same ``spec``.
+        spec: For each leading dimension, the mesh axes that split it.
+        grad_spec: The layout of the gradient that flows back through here; by default
+            ``spec``. It steers Auto axes. Along Explicit axes the layout is part of the
+            type, so a gradient always lies as its value does.
+
+    Raises:
+        ValueError: If a spec names an unknown axis, is longer than an array's rank, or
+            splits a dimension unevenly, for which JAX would silently replicate it.
+
+    Example:
+        >>> with jax.set_mesh(spmd.make_mesh(data=4)):
+        ...     x = spmd.shard(jnp.ones((8, 3)), jax.P("data"))
+        >>> x.addressable_shards[0].data.shape
+        (2, 3)
+    """
+    named = {"spec": spec} if grad_spec is None else {"spec": spec, "grad_spec": grad_spec}
+    for name, given in named.items():
+        if not isinstance(given, jax.P):
+            raise TypeError(f"{name} is {given!r}. Pass a PartitionSpec, as in jax.P('data').")
+
+    def annotate(leaf: Any) -> Any:
+        mesh = mesh_in_force(leaf)
+        if mesh.empty:
+            return leaf
+        for name, given in named.items():
+            _check(name, given, jnp.shape(leaf), mesh)
+        return _place(leaf, spec, spec if grad_spec is None else grad_spec, mesh)
+
+    return jax.tree.map(annotate, x)
+
+
+def _check(name: str, spec: jax.P, shape: tuple[int, ...], mesh: AbstractMesh) -> None:
+    if len(spec) > len(shape):
+        raise ValueError(
+            f"{name} is {spec}, but the array has shape {shape}. "
+            f"Give it at most {len(shape)} entries."
+        )
+    used = [axis for entry in spec for axis in axis_names(entry)]
+    for axis in used:
+        if axis not in mesh.axis_names:
+            raise ValueError(
+                f"{name} is {spec}, but the mesh has no axis {axis!r}. "
+                f"Use one of {mesh.axis_names}."
+            )
+        if used.count(axis) > 1:
+            raise ValueError(f"{name} is {spec}, which uses axis {axis!r} twice. Use it once.")
+    whole = _only(spec, {*mesh.auto_axes, *mesh.explicit_axes})
+    for dim, entry in enumerate(whole):
+        if shape[dim] % (ways := device_count(mesh, entry)) != 0:
+            raise ValueError(
+                f"{name} is {spec}, which splits dimension {dim} of shape {shape} over "
+                f"{ways} devices. Pad that dimension to a multiple of {ways}."
+            )
+
+
+def _only(spec: jax.P, axes: Collection[str]) -> jax.P:
+    """``spec`` without any other mesh axes."""
+
+    def kept(entry: Any) -> Any:
+        if entry is jax.P.UNCONSTRAINED:
+            return entry
+        return tuple(axis for axis in axis_names(entry) if axis in axes) or None
+
+    return jax.P(*map(kept, spec))
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _place(x: jax.Array, spec: jax.P, grad_spec: jax.P, mesh: AbstractMesh) -> jax.Array:
+    if mesh.explicit_axes:
+        x = jax.reshard(x, jax.NamedSharding(mesh, _only(spec, mesh.explicit_axes)))
+    if not mesh.auto_axes:
+        return x
+    value, gradient = (jax.NamedSharding(mesh, _only(s, mesh.auto_axes)) for s in (spec, grad_spec))
+    if value == gradient:
+        return lax.with_sharding_constraint(x, value)
+    return _constrain_p.bind(x, value=value, gradient=gradient)
+
+
+def _constrain(x: jax.Array, *, value: jax.NamedSharding, gradient: jax.NamedSharding) -> jax.Array:
+    return lax.with_sharding_constraint(x, value)
+
+
+def _constrain_cotangent(cotangent: Any, _: Any, *, value: Any, gradient: Any) -> list[jax.Array]:
+    return [_constrain_p.bind(cotangent, value=gradient, gradient=value)]
+
+
+def _constrain_mapped(
+    _: Any, operands: Sequence[Any], dims: Sequence[int | None], **shardings: jax.NamedSharding
+) -> tuple[jax.Array, int | None]:
+    (x,), (dim,) = operands, dims
+    if dim is None:
+        return _constrain_p.bind(x, **shardings), None
+    longer = {k: s.update(spec=jax.P(jax.P.UNCONSTRAINED, *s.spec)) for k, s in shardings.items()}
+    return _constrain_p.bind(jnp.moveaxis(x, dim, 0), **longer), 0
+
+
+# A constraint whose transpose is another one. Being linear, it keeps forward mode.
+_constrain_p = Primitive("shard")
+_constrain_p.def_impl(_constrain)
+_constrain_p.def_abstract_eval(
+    lambda x, value, gradient: x.update(sharding=x.sharding.update(mesh=value.mesh))
+)
+ad.deflinear2(_constrain_p, _constrain_cotangent)
+batching.fancy_primitive_batchers[_constrain_p] = _constrain_mapped
+mlir.register_lowering(_constrain_p, mlir.lower_fun(_constrain, multiple_results=False))
