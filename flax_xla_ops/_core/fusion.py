@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -17,44 +18,65 @@ _TERMS_PER_PASS = 16
 
 def materialize(x: jax.Array) -> jax.Array:
     """Makes XLA store ``x`` on the CPU, so that it is fused with nothing that reads it."""
-    return _materialize_p.bind(x)
+    return _store_p.bind(x)[1]
 
 
-def _through_idle_loop(x: jax.Array) -> jax.Array:
-    """XLA drops ``optimization_barrier`` before it fuses, but keeps a loop whose
-    condition the barrier hid until then. A loop that never runs copies nothing.
+def recompute_after(x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns both, with ``x`` made to wait until ``cotangent`` is stored.
+
+    XLA runs whatever is ready, so copies of an activation that only the backward pass
+    reads would be made in the forward pass and kept. Now they are made when needed, and
+    if the activation is elementwise work on a kept array, it is not itself kept.
     """
-    never = lax.optimization_barrier(False)
-    return lax.while_loop(lambda state: state[0], lax.optimization_barrier, (never, x))[1]
+    never, cotangent = _store_p.bind(cotangent)
+    return lax.select(never, lax.full_like(x, 0), x), cotangent
 
 
-_materialize_p = Primitive("materialize")
-_materialize_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_materialize_p, lambda _, x: [x])
-mlir.register_lowering(
-    _materialize_p, mlir.lower_fun(_through_idle_loop, multiple_results=False), platform="cpu"
-)
+def _through_idle_loop(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Passes ``x`` through a loop that never runs, and so copies nothing.
 
-
-def fold(step: Callable[[Any, Carry], Carry], initial: Carry, count: int) -> Carry:
-    """``fori_loop`` from 0 to ``count``, as few fused passes as compile quickly.
-
-    ``step`` gets a Python integer if the whole loop is unrolled, else a tracer.
+    XLA drops barriers before it fuses, but by then it is too late to drop the loop that
+    they hid. The sort is something that XLA cannot compile into a single kernel; JAX 0.12
+    would otherwise do that to any loop around this one, and run it on one thread.
     """
-    if count > _MOST_FUSED_TERMS:
-        return lax.fori_loop(0, count, step, initial, unroll=_TERMS_PER_PASS)
-    for index in range(count):
-        initial = step(index, initial)
-    return initial
+    flags, x = lax.while_loop(
+        lambda state: state[0][0],
+        lambda state: (lax.sort(state[0]), lax.optimization_barrier(state[1])),
+        (lax.optimization_barrier(np.zeros(2, bool)), x),
+    )
+    return flags[0], x
+
+
+_store_p = Primitive("store")
+_store_p.multiple_results = True
+_store_p.def_abstract_eval(lambda x: (jax.typeof(np.False_), x))
+mlir.register_lowering(_store_p, mlir.lower_fun(lambda x: (np.False_, x)))
+mlir.register_lowering(_store_p, mlir.lower_fun(_through_idle_loop), platform="cpu")
+
+
+def fold(step: Callable[[Any, Carry], Carry], first: Carry, count: int) -> Carry:
+    """``fori_loop(1, count, step, first)``, in as few fused passes as compile quickly.
+
+    ``step`` gets a Python integer where the loop is unrolled, else a tracer.
+    """
+    passes = 0 if count <= _MOST_FUSED_TERMS else (count - 1) // _TERMS_PER_PASS
+    looped = count - passes * _TERMS_PER_PASS  # the first index that the loop takes
+
+    def one_pass(number: jax.Array, carry: Carry) -> Carry:
+        start = looped + number * _TERMS_PER_PASS
+        for offset in range(_TERMS_PER_PASS):
+            carry = step(start + offset, carry)
+        return jax.tree.map(materialize, carry)
+
+    carry = first
+    for index in range(1, looped):
+        carry = step(index, carry)
+    return lax.fori_loop(0, passes, one_pass, carry) if passes else carry
 
 
 def fused_sum(term: Callable[[Any], jax.Array], count: int) -> jax.Array:
     """``term(0) + ... + term(count - 1)``, by ``fold``."""
-    first = term(0)
-    if count > _MOST_FUSED_TERMS:
-        zero = lax.full_like(first, 0)
-        return fold(lambda i, total: lax.add(total, term(i)), zero, count)
-    return fold(lambda i, total: lax.add(total, term(i + 1)), first, count - 1)
+    return fold(lambda index, total: lax.add(total, term(index)), term(0), count)
 
 
 def stacked(compute: Callable[[Any], jax.Array], count: int) -> jax.Array:

@@ -19,17 +19,19 @@ from flax_xla_ops._core.primitive import define
 
 
 class BilinearTwin:
-    """The twin of a primitive that is linear in each of its two operands."""
+    """The twin of a primitive that is linear in each of its two operands.
+
+    It has one more parameter, ``mapped``, which is true once ``vmap`` has folded
+    independent pairs of operands into one call.
+    """
 
     def __init__(self, stock: Primitive, algorithm: Algorithm, lanes: Lanes) -> None:
-        self.stock = stock
+        self._stock = stock
         self.primitive = define(
-            f"tuned_{stock.name}",
-            result_type=lambda *types, **params: stock.abstract_eval(*types, **params)[0],
-            algorithm=algorithm,
-            lanes=lanes,
+            f"tuned_{stock.name}", result_type=self._result_type, algorithm=algorithm, lanes=lanes
         )
-        mlir.register_lowering(self.primitive, mlir.lower_fun(stock.bind, multiple_results=False))
+        off_cpu = mlir.lower_fun(self._bind_stock, multiple_results=False)
+        mlir.register_lowering(self.primitive, off_cpu)
         bind = self.primitive.bind
         ad.defjvp(
             self.primitive,
@@ -39,15 +41,26 @@ class BilinearTwin:
         ad.primitive_transposes[self.primitive] = self._transpose
         batching.fancy_primitive_batchers[self.primitive] = self._batch
 
-    def call(self, stock_code: Callable[..., Any], *operands: jax.Array) -> jax.Array:
+    def call(
+        self, stock_code: Callable[..., Any], *operands: jax.Array, mapped: bool = False
+    ) -> jax.Array:
         """Calls ``stock_code``, which returns one array, with the twin swapped in."""
         traced = jax.make_jaxpr(stock_code)(*operands)
         equations = [
-            eqn.replace(primitive=self.primitive) if eqn.primitive is self.stock else eqn
+            eqn.replace(primitive=self.primitive, params=eqn.params | {"mapped": mapped})
+            if eqn.primitive is self._stock
+            else eqn
             for eqn in traced.jaxpr.eqns
         ]
         swapped = traced.jaxpr.replace(eqns=equations)
         (result,) = jax.core.eval_jaxpr(swapped, traced.consts, *operands)
+        return result
+
+    def _bind_stock(self, *operands: jax.Array, mapped: bool, **params: Any) -> jax.Array:
+        return self._stock.bind(*operands, **params)
+
+    def _result_type(self, *types: Any, mapped: bool, **params: Any) -> Any:
+        result, _effects = self._stock.abstract_eval(*types, **params)
         return result
 
     def _transpose(
@@ -60,11 +73,11 @@ class BilinearTwin:
 
         def transposed(cotangent: jax.Array, known: jax.Array) -> Any:
             def apply(x: jax.Array) -> jax.Array:
-                return self.stock.bind(*((x, known) if by_lhs else (known, x)), **params)
+                return self._bind_stock(*((x, known) if by_lhs else (known, x)), **params)
 
             return jax.linear_transpose(apply, linear.aval)(cotangent)
 
-        result = self.call(transposed, cotangent, known)
+        result = self.call(transposed, cotangent, known, mapped=params["mapped"])
         return (result, None) if by_lhs else (None, result)
 
     def _batch(
@@ -72,5 +85,5 @@ class BilinearTwin:
     ) -> tuple[jax.Array, int | None]:
         if all(dim is None for dim in dims):
             return self.primitive.bind(*operands, **params), None
-        mapped = jax.vmap(partial(self.stock.bind, **params), tuple(dims))
-        return self.call(mapped, *operands), 0
+        batched = jax.vmap(partial(self._bind_stock, **params), tuple(dims))
+        return self.call(batched, *operands, mapped=params["mapped"] or None not in dims), 0

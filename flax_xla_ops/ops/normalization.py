@@ -148,10 +148,11 @@ def _normalize(
     epsilon: jax.Array,
     mask: jax.Array | None,
 ) -> Arrays:
-    mean = batch.mean(x.astype(scale.dtype), mask)
-    centred = _centre(x, mean)
+    x = x.astype(scale.dtype)
+    mean = batch.mean(x, mask)
+    centred = _centre_for_sum(x, mean, reader=0)
     variance = batch.mean(_inner(centred, centred), mask)
-    return _centre(x, mean) * (lax.rsqrt(variance + epsilon) * scale) + bias, mean, variance
+    return (x - mean) * (lax.rsqrt(variance + epsilon) * scale) + bias, mean, variance
 
 
 @_normalize.defjvp
@@ -163,18 +164,23 @@ def _normalize_jvp(batch: _Batch, primals: Any, tangents: Any) -> tuple[Arrays, 
 
     @partial(jax.checkpoint, prevent_cse=False)  # keep x, not the centred values
     def push_forward(x: jax.Array, dx: Any, dscale: Any, dbias: Any, depsilon: Any) -> Arrays:
-        dx, gain = dx.astype(mean.dtype), inverse * scale
+        x, dx, gain = x.astype(mean.dtype), dx.astype(mean.dtype), inverse * scale
         dmean = batch.mean(dx, mask)
-        dvariance = 2 * batch.mean(_inner(_centre(x, mean), dx), mask)
+        dvariance = 2 * batch.mean(_inner(x - mean, dx), mask)
         dgain = inverse * dscale - gain * (inverse * inverse / 2) * (dvariance + depsilon)
-        return dx * gain + _centre(x, mean) * dgain + (dbias - dmean * gain), dmean, dvariance
+        dy = dx * gain + _centre_for_sum(x, mean, reader=1) * dgain + (dbias - dmean * gain)
+        return dy, dmean, dvariance
 
     return (y, mean, variance), push_forward(x, *tangents[:4])
 
 
-def _centre(x: jax.Array, mean: jax.Array) -> jax.Array:
-    # Each use gets its own subtraction. XLA would store a shared one.
-    return x.astype(mean.dtype) - lax.optimization_barrier(mean)
+def _centre_for_sum(x: jax.Array, mean: jax.Array, reader: int) -> jax.Array:
+    """``x - mean``, spelled differently for each reader.
+
+    XLA's CPU reductions fuse only what nothing else reads, and would store a shared
+    subtraction. Where the mean is NaN, so is every result.
+    """
+    return x - jnp.where(jnp.isnan(mean), reader, mean)
 
 
 def _inner(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -41,7 +41,7 @@ class LaxConv:
         wanted = self.preferred_element_type
         return np.dtype(operand if wanted is None else wanted)
 
-    def as_problem(self, lhs: Any, rhs: Any, devices: int) -> Problem | None:
+    def as_problem(self, lhs: Any, rhs: Any, devices: int, mapped: bool) -> Problem | None:
         """``None`` if there is nothing to compute, or only lax knows how."""
         lhs_spec, rhs_spec, _ = self.dimension_numbers
         batch, _, *sizes = (lhs.shape[d] for d in lhs_spec)
@@ -70,6 +70,8 @@ class LaxConv:
             dtype,
             devices,
             direct_only=lax.Precision.HIGHEST in np.ravel(self.precision),
+            groups_are_examples=mapped,
+            batch_is_symbolic=not is_static(examples),
         )
 
     def operands(

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops._core.fusion import materialize, recompute_after
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import Axes, tap_count
 from flax_xla_ops.ops.windows.frame import Frame
@@ -20,33 +20,37 @@ from flax_xla_ops.ops.windows.taps import patches, tap
 
 def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     frame = Frame.of(problem.axes, problem.devices)
-    x = _framed_by_group(x, frame, problem)
-    rank = len(frame.axes)
+    x = _framed(x, frame, problem)
+    rank, grouped = len(frame.axes), int(problem.groups > 1)
 
     def apply(part: jax.Array, axes: Axes, phases: Phases) -> jax.Array:
-        windows = _windows(x, axes)
-        part = _split_groups(part, problem)
+        windows, part = _windows(x, axes), _groups_first(part, problem)
         inside = range(windows.ndim - 1 - rank, windows.ndim)
-        summed = (inside, [*range(rank), part.ndim - 3])
-        y = _dot(windows, part, summed, (0, part.ndim - 2), problem)
-        return interleave(_merge_groups(y), phases)
+        taps = range(grouped, grouped + rank)
+        y = _dot(windows, part, inside, [*taps, part.ndim - 2], problem)
+        return interleave(y, phases)
 
-    pixel = problem.pixel_type(x.shape[1 : -1 - rank])
+    pixel = problem.pixel_type(x.shape[grouped : -1 - rank])
     return frame.restore(by_phase(apply, w, frame.axes, pixel))
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     frame = Frame.of(problem.axes, problem.devices)
-    windows = _windows(_framed_by_group(x, frame, problem), frame.axes)
-    g = _split_groups(frame.outputs(g), problem)
-    pixels = g.ndim - 2
-    summed = (range(1, pixels + 1), range(pixels))
-    return _merge_groups(_dot(windows, g, summed, (0, pixels), problem))
+    grouped = int(problem.groups > 1)
+    g = _groups_first(frame.outputs(g), problem)
+    end = g.ndim - 1
+    if problem.devices == 1:  # XLA would transpose both operands to merge these itself
+        g = lax.collapse(g, grouped, end)
+    x, g = recompute_after(x, g)
+    windows = _windows(_framed(x, frame, problem), frame.axes)
+    if problem.devices == 1:
+        windows = lax.collapse(lax.collapse(windows, end), grouped, end)
+    pixels = range(grouped, g.ndim - 1)
+    return _dot(windows, g, pixels, pixels, problem).reshape(*problem.window, problem.inputs, -1)
 
 
-def _framed_by_group(x: jax.Array, frame: Frame, problem: Problem) -> jax.Array:
-    """``[groups, *batch, *spatial, inputs]``."""
-    x = jnp.moveaxis(_split_groups(frame.inputs(x), problem), -2, 0)
+def _framed(x: jax.Array, frame: Frame, problem: Problem) -> jax.Array:
+    x = _groups_first(frame.inputs(x), problem)
     return x if problem.taps == 1 else materialize(x)
 
 
@@ -56,24 +60,21 @@ def _windows(x: jax.Array, axes: Axes) -> jax.Array:
     return jnp.expand_dims(tap(x, 0, axes), range(-1 - len(axes), -1))
 
 
-def _split_groups(x: jax.Array, problem: Problem) -> jax.Array:
-    return x.reshape(*x.shape[:-1], problem.groups, x.shape[-1] // problem.groups)
-
-
-def _merge_groups(y: jax.Array) -> jax.Array:
-    return lax.collapse(jnp.moveaxis(y, 0, -2), y.ndim - 2)
+def _groups_first(x: jax.Array, problem: Problem) -> jax.Array:
+    if problem.groups == 1:
+        return x
+    split = x.reshape(*x.shape[:-1], problem.groups, x.shape[-1] // problem.groups)
+    return jnp.moveaxis(split, -2, 0)
 
 
 def _dot(
-    a: jax.Array,
-    b: jax.Array,
-    summed: tuple[Sequence[int], Sequence[int]],
-    group_dims: tuple[int, int],
-    problem: Problem,
+    a: jax.Array, b: jax.Array, a_dims: Sequence[int], b_dims: Sequence[int], problem: Problem
 ) -> jax.Array:
-    """The product of each group, with the groups first."""
-    numbers = (tuple(map(tuple, summed)), ((group_dims[0],), (group_dims[1],)))
-    return lax.dot_general(a, b, numbers, lax.Precision.HIGHEST, problem.dtype)
+    """Contracts each group's operands, and puts the groups back among the channels."""
+    groups = (0,) if problem.groups > 1 else ()
+    numbers = ((tuple(a_dims), tuple(b_dims)), (groups, groups))
+    y = lax.dot_general(a, b, numbers, lax.Precision.HIGHEST, problem.dtype)
+    return lax.collapse(jnp.moveaxis(y, 0, -2), y.ndim - 2) if groups else y
 
 
 MATRIX_PRODUCT = Method("matrix product", _output, _kernel_gradient)

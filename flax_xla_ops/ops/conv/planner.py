@@ -1,16 +1,24 @@
-"""Picks a method for a convolution from its geometry, type and number of devices."""
+"""Picks a method for a convolution from its geometry, type and number of devices.
+
+The thresholds are where the methods' measured times cross; ``docs/convolution.md``
+states the rules in words.
+"""
 
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from flax_xla_ops.ops.conv import reductions, winograd
 from flax_xla_ops.ops.conv.matmul import MATRIX_PRODUCT
-from flax_xla_ops.ops.conv.native import NATIVE
+from flax_xla_ops.ops.conv.native import NATIVE, NATIVE_BY_PHASE
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.conv.shifted import SHIFTED_PRODUCTS
 from flax_xla_ops.ops.conv.winograd import WINOGRAD
+
+_VECTOR_WIDTH = 16
+_PIXELS_PER_CHUNK = 4096
+# Past this, glibc maps a buffer anew on each call, and page faults outweigh any saving.
+_MOST_SCRATCH_BYTES = 32 << 20
+_MOST_COPIES_ON_A_MESH = 64
 
 
 class Plan(NamedTuple):
@@ -20,45 +28,122 @@ class Plan(NamedTuple):
 
 def plan(problem: Problem) -> Plan:
     """The first rule that applies."""
-    return _plan_grouped(problem) if problem.groups > 1 else _plan_dense(problem)
-
-
-def _plan_grouped(problem: Problem) -> Plan:
-    inputs, outputs = problem.inputs, problem.outputs
-    if problem.axes and (min(inputs, outputs) == 1 or inputs * outputs <= 64):
-        return Plan(SHIFTED_PRODUCTS, "the groups are too narrow for matrix products")
+    if problem.groups > 1:
+        return _grouped(problem)
     if problem.taps == 1:
         return Plan(MATRIX_PRODUCT, "the window is one position")
-    if problem.devices > 1:
+    return _dense_on_a_mesh(problem) if problem.devices > 1 else _dense(problem)
+
+
+def _grouped(problem: Problem) -> Plan:
+    if problem.axes and (
+        min(problem.inputs, problem.outputs) == 1 or problem.inputs * problem.outputs <= 4
+    ):
+        return Plan(SHIFTED_PRODUCTS, "the groups are too narrow for matrix products")
+    if (count := _groups_to_merge(problem)) > 1:
+        inner = plan(reductions.merged(problem, count))
+        return Plan(reductions.merging_groups(inner.method, count), inner.reason)
+    if problem.taps == 1:
+        return Plan(MATRIX_PRODUCT, "the window is one position")
+    if problem.devices > 1 and _copies(problem) <= _MOST_COPIES_ON_A_MESH:
         return Plan(MATRIX_PRODUCT, "a batched product follows any split of the arrays")
-    if _winograd_pays(problem):
-        return Plan(WINOGRAD, "its transforms cost less than the products it saves")
-    inner = _plan_dense(reductions.one_group(problem))
+    if problem.devices == 1 and _winograd_pays(problem, least_width=16):
+        return Plan(_chunked(WINOGRAD, problem), "wide 3x3 kernels need fewer products")
+    inner = plan(reductions.one_group(problem))
     return Plan(reductions.group_by_group(inner.method), inner.reason)
 
 
-def _plan_dense(problem: Problem) -> Plan:
-    if problem.taps == 1:
-        return Plan(MATRIX_PRODUCT, "the window is one position")
-    if problem.devices > 1:
+def _groups_to_merge(problem: Problem) -> int:
+    # The zeros between merged groups would carry one vmapped example's NaN to the next.
+    if problem.groups_are_examples and not problem.kernel_gradient:
+        return 1
+    on_one_device = problem.groups // math.gcd(problem.groups, problem.devices)
+    most = _VECTOR_WIDTH // max(problem.inputs, problem.outputs)
+    return max((n for n in range(1, most + 1) if on_one_device % n == 0), default=1)
+
+
+def _dense_on_a_mesh(problem: Problem) -> Plan:
+    if any(axis.window > axis.size for axis in problem.axes) and _is_small_map(problem):
+        return Plan(MATRIX_PRODUCT, "the window is larger than the image")
+    if len(problem.axes) > 2 and problem.input_is_dilated:
+        return Plan(MATRIX_PRODUCT, "XLA would multiply by the holes in the input")
+    return Plan(NATIVE, "XLA exchanges the least between devices")
+
+
+def _dense(problem: Problem) -> Plan:
+    if len(problem.axes) > 2:
         if problem.input_is_dilated:
-            return Plan(MATRIX_PRODUCT, "its phases share one exchange of halos")
-        return Plan(NATIVE, "XLA partitions it best")
-    if len(problem.axes) > 2 and problem.axes[0].input_dilation == 1:
-        inner = _plan_dense(reductions.one_plane(problem))
+            reason = "XLA would multiply by the holes in the input"
+            return Plan(_chunked(MATRIX_PRODUCT, problem), reason)
+        inner = plan(reductions.one_plane(problem))
         return Plan(reductions.plane_by_plane(inner.method), inner.reason)
-    if _winograd_pays(problem):
-        return Plan(WINOGRAD, "its transforms cost less than the products it saves")
+    if problem.input_is_dilated:
+        return _transposed(problem)
+    if _winograd_pays(problem, least_width=24):
+        return Plan(_chunked(WINOGRAD, problem), "wide 3x3 kernels need fewer products")
+    if _copies(problem) <= 1 and problem.inputs >= _VECTOR_WIDTH:
+        return Plan(MATRIX_PRODUCT, "the windows do not overlap")
+    if _is_small_map(problem):
+        return Plan(MATRIX_PRODUCT, "copying the windows costs little beside the kernel")
+    if problem.kernel_gradient and problem.outputs >= 128 and problem.inputs >= _VECTOR_WIDTH:
+        chunk = _chunk_size(problem) * problem.pixels // problem.batch
+        if _bytes(problem, chunk * problem.taps * problem.inputs) <= _MOST_SCRATCH_BYTES:
+            reason = "copying the windows costs less than transposing both operands"
+            return Plan(_chunked(MATRIX_PRODUCT, problem), reason)
     return Plan(NATIVE, "nothing is measured faster")
 
 
-def _winograd_pays(problem: Problem) -> bool:
-    if problem.direct_only or not jnp.issubdtype(problem.dtype, jnp.floating):
+def _transposed(problem: Problem) -> Plan:
+    # XLA stores every tap's product for every input, then adds them up.
+    inputs = problem.batch * math.prod(axis.size for axis in problem.axes)
+    if _bytes(problem, inputs * problem.taps * problem.outputs) <= _MOST_SCRATCH_BYTES // 2:
+        return Plan(NATIVE, "nothing is measured faster")
+    if all(axis.span <= axis.input_dilation for axis in problem.axes):
+        return Plan(MATRIX_PRODUCT, "the windows do not overlap")
+    return Plan(NATIVE_BY_PHASE, "XLA's own temporaries would not fit in the cache")
+
+
+def _winograd_pays(problem: Problem, least_width: int) -> bool:
+    """The products grow as ``inputs * outputs``, the transforms as their sum."""
+    if problem.direct_only or problem.batch_is_symbolic or problem.dtype.kind != "f":
         return False
-    if len(problem.axes) > 2 or any(
-        axis.window > winograd.LARGEST_WINDOW
-        or not axis.stride == axis.dilation == axis.input_dilation == 1
-        for axis in problem.axes
-    ):
+    steps = {s for a in problem.axes for s in (a.stride, a.dilation, a.input_dilation)}
+    if problem.window != (3, 3) or steps != {1}:
         return False
-    return min(problem.inputs, problem.outputs) >= 64
+    channels = problem.inputs + problem.outputs
+    tiles = math.prod(winograd.tile_counts(problem.axes))
+    scratch = 2 * _chunk_size(problem) * tiles * winograd.POINTS * channels * problem.groups
+    return (
+        problem.inputs * problem.outputs >= least_width * channels
+        and problem.batch * tiles >= 32  # or the kernel's transform dominates
+        and problem.pixels >= 0.7 * problem.batch * tiles * winograd.OUTPUTS
+        and _bytes(problem, scratch) <= _MOST_SCRATCH_BYTES
+    )
+
+
+def _is_small_map(problem: Problem) -> bool:
+    return problem.pixels <= 4 * problem.outputs and problem.inputs >= _VECTOR_WIDTH
+
+
+def _copies(problem: Problem) -> float:
+    """How many times over the windows cover the input."""
+    return problem.taps / math.prod(axis.stride for axis in problem.axes)
+
+
+def _bytes(problem: Problem, elements: int) -> int:
+    return elements * problem.dtype.itemsize
+
+
+def _chunk_size(problem: Problem) -> int:
+    """The divisor of the batch that holds closest to ``_PIXELS_PER_CHUNK``."""
+    wanted = _PIXELS_PER_CHUNK * problem.batch / problem.pixels
+    candidates = (*range(1, min(problem.batch, 2 * _PIXELS_PER_CHUNK)), problem.batch)
+    divisors = (n for n in candidates if problem.batch % n == 0)
+    return min(divisors, key=lambda n: max(n / wanted, wanted / n))
+
+
+def _chunked(method: Method, problem: Problem) -> Method:
+    size = _chunk_size(problem)
+    if size == problem.batch or problem.batch_is_symbolic:
+        return method
+    return reductions.in_chunks(method, size)

@@ -19,19 +19,20 @@ def on_cpu(
     rhs: jax.Array,
     *,
     devices: int,
+    mapped: bool = False,
     planner: Callable[[Problem], Plan] = plan,
     **params: Any,
 ) -> jax.Array:
     """Computes ``lax.conv_general_dilated_p`` by the method that ``planner`` picks."""
     conv = LaxConv(**params)
-    problem = conv.as_problem(lhs, rhs, devices)
+    problem = conv.as_problem(lhs, rhs, devices, mapped)
     if problem is None:
         return lax.conv_general_dilated_p.bind(lhs, rhs, **params | {"out_sharding": None})
     solve = simplified(lambda x, other, final: planner(final).method(x, other, final))
     return conv.result(solve(*conv.operands(lhs, rhs, problem), problem), problem, lhs.dtype)
 
 
-def lanes(*_: Any, **params: Any) -> Iterator[Lane]:
+def lanes(*_: Any, mapped: bool, **params: Any) -> Iterator[Lane]:
     conv = LaxConv(**params)
     lhs, rhs, out = conv.dimension_numbers
     if conv.batch_group_count == 1:

@@ -40,6 +40,10 @@ class Problem:
     """How many devices XLA may split the arrays over."""
     direct_only: bool
     """The user asked for the highest precision."""
+    groups_are_examples: bool
+    """``vmap`` made the groups, so not even a NaN may pass between them."""
+    batch_is_symbolic: bool
+    """``batch`` is a guess, because ``jax.export`` has left it open."""
 
     @property
     def taps(self) -> int:

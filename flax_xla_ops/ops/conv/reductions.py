@@ -4,13 +4,38 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.fusion import materialize, stacked
+from flax_xla_ops._core.fusion import recompute_after, stacked
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import Axes, Axis
 from flax_xla_ops.ops.windows.frame import Frame
 from flax_xla_ops.ops.windows.taps import take, tap
+
+
+def in_chunks(inner: Method, size: int) -> Method:
+    """A loop over ``size`` examples at a time, whose temporaries stay in the cache.
+
+    For one device only.
+    """
+
+    def chunks(x: jax.Array) -> jax.Array:
+        return x.reshape(-1, size, *x.shape[1:])
+
+    def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+        y = lax.map(lambda x: inner(x, w, replace(problem, batch=size)), chunks(x))
+        return lax.collapse(y, 0, 2)
+
+    def kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+        def add(total: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            return total + inner(*chunk, replace(problem, batch=size)), None
+
+        zero = jnp.zeros((*problem.window, problem.inputs, g.shape[-1]), problem.dtype)
+        x, g = recompute_after(x, g)
+        return lax.scan(add, zero, (chunks(x), chunks(g)))[0]
+
+    return Method(f"{inner.name}, in chunks of {size}", output, kernel_gradient)
 
 
 def one_group(problem: Problem) -> Problem:
@@ -30,6 +55,38 @@ def group_by_group(inner: Method) -> Method:
         return lax.collapse(jnp.moveaxis(result, 0, -2), result.ndim - 2)
 
     return Method(f"{inner.name}, group by group", solve, solve)
+
+
+def merged(problem: Problem, count: int) -> Problem:
+    return replace(
+        problem,
+        groups=problem.groups // count,
+        inputs=problem.inputs * count,
+        outputs=problem.outputs * count,
+    )
+
+
+def merging_groups(inner: Method, count: int) -> Method:
+    """Joins every ``count`` groups into one with a block-diagonal kernel.
+
+    The zeros waste products, but make the matrices wide enough to run at full speed.
+    """
+
+    def own_blocks(blocks: jax.Array, problem: Problem) -> jax.Array:
+        """Zeroes ``[*window, count, inputs, groups * outputs]`` off the diagonal."""
+        place = np.arange(problem.groups * problem.outputs) // problem.outputs % count
+        return jnp.where(np.arange(count)[:, None, None] == place, blocks, 0)
+
+    def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+        blocks = own_blocks(jnp.expand_dims(w, -3), problem)
+        return inner(x, lax.collapse(blocks, w.ndim - 2, w.ndim), merged(problem, count))
+
+    def kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+        blocks = inner(x, g, merged(problem, count))
+        blocks = blocks.reshape(*problem.window, count, problem.inputs, -1)
+        return own_blocks(blocks, problem).sum(-3, problem.dtype)
+
+    return Method(f"{inner.name}, on merged groups", output, kernel_gradient)
 
 
 def one_plane(problem: Problem) -> Problem:

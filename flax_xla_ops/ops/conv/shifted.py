@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flax_xla_ops._core.fusion import fused_sum, materialize, stacked
+from flax_xla_ops._core.fusion import fused_sum, materialize, recompute_after, stacked
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import tap_count
 from flax_xla_ops.ops.windows.frame import Frame
@@ -35,8 +35,8 @@ def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     """One kernel row at a time: a fused sum along each image row, then a reduction."""
     frame = Frame.of(problem.axes, problem.devices)
-    x = materialize(frame.inputs(x.astype(problem.dtype)))
-    g = materialize(frame.outputs(g.astype(problem.dtype)))
+    x, g = recompute_after(x, frame.outputs(g))
+    x = materialize(frame.inputs(x))
     *leading, last = frame.axes
     row = x.ndim - 2
 

@@ -1,78 +1,73 @@
-"""Winograd's minimal filtering: up to four times fewer products for small windows.
+"""Winograd's F(4x4, 3x3): a 3x3 convolution with a quarter of the products.
 
-A tile of 6 inputs along each axis is evaluated at 6 points, multiplied by the kernel
-at the same points, and interpolated back to ``7 - window`` outputs. All three
-transforms are matrix products with constants, which XLA runs near the machine's peak.
+Each 6x6 tile of the input and the kernel are evaluated at 36 points, multiplied there,
+and interpolated back to 4x4 outputs. All three transforms are products with constant
+matrices, which XLA runs near the machine's peak.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 
 import jax
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops._core.fusion import materialize, recompute_after
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import Axes, Axis, ceil_div
 from flax_xla_ops.ops.windows.frame import Frame
-from flax_xla_ops.ops.windows.taps import as_strided, flat_steps, spatial_dims, take
+from flax_xla_ops.ops.windows.taps import as_strided, flat_steps, take
 
-# With infinity. Reciprocal pairs of points round far less than the usual 0, ±1, ±2.
-_POINTS = (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
-_TILE = len(_POINTS) + 1
-LARGEST_WINDOW = _TILE - 1
+_WINDOW, _STEP, _TILE = 3, 4, 6
+POINTS, OUTPUTS = _TILE**2, _STEP**2
 
 
-def outputs_per_tile(axis: Axis) -> int:
-    return 1 if axis.window == 1 else _TILE + 1 - axis.window
+def _evaluation(size: int) -> np.ndarray:
+    """The matrix that evaluates a ``size`` by ``size`` polynomial at every point."""
+    # Reciprocal pairs round far less than the usual 0, ±1, ±2. The last row is infinity.
+    finite = np.vander([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2], size, increasing=True)
+    along_one_axis = np.vstack([finite, np.eye(size)[-1]])
+    return np.kron(along_one_axis, along_one_axis)
+
+
+def tile_counts(axes: Axes) -> list[int]:
+    return [ceil_div(axis.out, _STEP) for axis in axes]
 
 
 def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    axes = problem.axes
-    kernel = _transform(_evaluation(axes, problem.window), w)
-    kernel = kernel.reshape(-1, problem.inputs, problem.groups, problem.outputs)
-    products = _dot(_input_tiles(x, problem), kernel.swapaxes(1, 2), 3)
-    sizes = [outputs_per_tile(axis) for axis in axes]
-    tiles = _transform(_evaluation(axes, sizes).T, products)
+    kernel = _transform(_evaluation(_WINDOW), w)
+    kernel = kernel.reshape(POINTS, problem.inputs, problem.groups, problem.outputs)
+    products = _dot(_input_tiles(x, problem), kernel.swapaxes(1, 2), summed=3)
+    tiles = _transform(_evaluation(_STEP).T, products)
 
-    counts = _tile_counts(axes)
-    stored = [*sizes, problem.groups, *counts, x.shape[0]]
-    steps = [math.prod(stored[d + 1 :]) for d in range(len(stored))]
-    rank = len(axes)
-    order = [-1, *(d for a in range(rank) for d in (rank + 1 + a, a)), rank]
-    y = _copy(tiles.reshape(-1, problem.outputs), [(stored[d], steps[d]) for d in order])
-    y = y.reshape(x.shape[0], *np.multiply(counts, sizes), -1)
-    return take(y, spatial_dims(y, axes), [(0, axis.out, 1) for axis in axes])
+    batch, (rows, columns) = x.shape[0], tile_counts(problem.axes)
+    stored = (_STEP, _STEP, problem.groups, rows, columns, batch)
+    runs = [(stored[d], math.prod(stored[d + 1 :])) for d in (5, 3, 0, 4, 1, 2)]
+    y = _copy(tiles.reshape(-1, problem.outputs), runs)
+    y = y.reshape(batch, rows * _STEP, columns * _STEP, -1)
+    return take(y, (1, 2), [(0, axis.out, 1) for axis in problem.axes])
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
-    axes = problem.axes
-    sizes = [outputs_per_tile(axis) for axis in axes]
-    apart = tuple(
-        Axis(axis.out, size, count, stride=size)
-        for axis, size, count in zip(axes, sizes, _tile_counts(axes), strict=True)
+    x, g = recompute_after(x, g)
+    side_by_side = tuple(
+        Axis(axis.out, _STEP, count, stride=_STEP)
+        for axis, count in zip(problem.axes, tile_counts(problem.axes), strict=True)
     )
-    cotangents = _tiles(g, apart, _evaluation(axes, sizes), problem.groups)
-    products = _dot(_input_tiles(x, problem), cotangents, 2)
-    gradient = _transform(_evaluation(axes, problem.window).T, products)
+    cotangents = _tiles(g, side_by_side, _evaluation(_STEP), problem.groups)
+    products = _dot(_input_tiles(x, problem), cotangents, summed=2)
+    gradient = _transform(_evaluation(_WINDOW).T, products)
     gradient = gradient.reshape(*problem.window, *products.shape[1:])
-    return lax.collapse(gradient.swapaxes(-3, -2), gradient.ndim - 2)
-
-
-def _tile_counts(axes: Axes) -> list[int]:
-    return [ceil_div(axis.out, outputs_per_tile(axis)) for axis in axes]
+    return lax.collapse(gradient.swapaxes(2, 3), 3)
 
 
 def _input_tiles(x: jax.Array, problem: Problem) -> jax.Array:
     overlapping = tuple(
-        replace(axis, window=_points(axis), out=count, stride=outputs_per_tile(axis))
-        for axis, count in zip(problem.axes, _tile_counts(problem.axes), strict=True)
+        replace(axis, window=_TILE, out=count, stride=_STEP)
+        for axis, count in zip(problem.axes, tile_counts(problem.axes), strict=True)
     )
-    square = _evaluation(problem.axes, [axis.window for axis in overlapping])
-    return _tiles(x, overlapping, np.linalg.inv(square).T, problem.groups)
+    return _tiles(x, overlapping, np.linalg.inv(_evaluation(_TILE)).T, problem.groups)
 
 
 def _tiles(x: jax.Array, tiling: Axes, matrix: np.ndarray, groups: int) -> jax.Array:
@@ -81,35 +76,20 @@ def _tiles(x: jax.Array, tiling: Axes, matrix: np.ndarray, groups: int) -> jax.A
     x = materialize(frame.inputs(x))
     _, by_tile, by_tap = flat_steps(frame.axes)
     runs = [
-        *((a.window, step * groups) for a, step in zip(tiling, by_tap, strict=True)),
+        *((axis.window, step * groups) for axis, step in zip(tiling, by_tap, strict=True)),
         (groups, 1),
-        *((a.out, step * groups) for a, step in zip(tiling, by_tile, strict=True)),
+        *((axis.out, step * groups) for axis, step in zip(tiling, by_tile, strict=True)),
         (x.shape[0], math.prod(x.shape[1:-1]) * groups),
     ]
     channels = x.shape[-1] // groups
     transformed = _transform(matrix, _copy(x.reshape(-1, channels), runs))
-    return transformed.reshape(len(matrix), groups, -1, channels)
+    return transformed.reshape(POINTS, groups, -1, channels)
 
 
 def _copy(rows: jax.Array, runs: Sequence[tuple[int, int]]) -> jax.Array:
+    """Reorders ``rows`` by ``(size, step)`` for each new dimension."""
     sizes, steps = zip(*runs, strict=True)
     return materialize(as_strided(rows, 0, 0, sizes, steps))
-
-
-def _points(axis: Axis) -> int:
-    return 1 if axis.window == 1 else _TILE
-
-
-def _evaluation(axes: Axes, sizes: Sequence[int]) -> np.ndarray:
-    """The matrix that evaluates a polynomial of ``sizes`` coefficients at each point."""
-
-    def along(axis: Axis, size: int) -> np.ndarray:
-        if axis.window == 1:
-            return np.ones((1, 1))
-        at_infinity = np.eye(size)[-1]
-        return np.vstack([np.vander(_POINTS, size, increasing=True), at_infinity])
-
-    return reduce(np.kron, map(along, axes, sizes))
 
 
 def _transform(matrix: np.ndarray, x: jax.Array) -> jax.Array:
