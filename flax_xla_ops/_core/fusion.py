@@ -11,8 +11,8 @@ from jax.interpreters import mlir
 
 Carry = TypeVar("Carry")
 
-# Past about this many terms LLVM stops vectorising a fused loop, and compiles slowly.
-_MOST_FUSED_TERMS = 56
+# Longer fused loops compile slowly, and past about 64 terms LLVM stops vectorising them.
+_MOST_FUSED_TERMS = 49
 _TERMS_PER_PASS = 16
 
 

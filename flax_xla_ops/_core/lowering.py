@@ -1,9 +1,10 @@
 """Lowers a primitive through plain JAX code, on one device or on a mesh.
 
-An algorithm is written for whole arrays and is told how many devices XLA may
-split them over. It never meets Explicit shardings or ``shard_map``'s types.
+An algorithm is written for whole arrays and is told how finely XLA may
+split them. It never meets Explicit shardings or ``shard_map``'s types.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -13,10 +14,10 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from flax_xla_ops._core.mesh import axis_names, device_count
+from flax_xla_ops._core.mesh import Split, axis_names, device_count, mesh_in_force
 
 Algorithm: TypeAlias = Callable[..., jax.Array]
-"""``algorithm(*operands, devices, **params)``; ``devices`` is 1 if nothing is split."""
+"""``algorithm(*operands, split, **params)``."""
 
 Lane: TypeAlias = tuple[int | None, ...]
 """A dimension whose slices need nothing from each other.
@@ -53,9 +54,19 @@ def placed(
     """Fits ``run`` to the mesh in ``types``, which are its operands' and its result's."""
     meshes = [t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes]
     if not meshes:
-        return partial(run, devices=devices)
+        return partial(_with_split, run, devices)
     specs = [t.sharding.spec for t in types]
     return _on_explicit_mesh(run, meshes[0], specs, list(lanes), devices)
+
+
+def _with_split(run: Algorithm, devices: int, *operands: jax.Array) -> jax.Array:
+    mesh = mesh_in_force(*operands)
+    sizes = [mesh.shape[name] for name in mesh.auto_axes]
+    if math.prod(sizes) == devices:
+        split = Split(devices, math.lcm(*sizes), devices not in (1, *sizes))
+    else:  # the operands' types do not show the mesh
+        split = Split(devices, devices, devices > 1)
+    return run(*operands, split=split)
 
 
 def _devices_left_to_xla(ctx: mlir.LoweringRuleContext) -> int:
@@ -84,7 +95,7 @@ def _on_explicit_mesh(
     def on_each_device(*shards: jax.Array) -> jax.Array:
         left = devices // device_count(mesh, axes)
         summed = tuple(name for name, lane in used.items() if lane[-1] is None)
-        return lax.psum(run(*shards, devices=left), summed)
+        return lax.psum(_with_split(run, left, *shards), summed)
 
     if consistent and all(lane in lanes for lane in used.values()):
         whole = jax.shard_map(
@@ -96,7 +107,7 @@ def _on_explicit_mesh(
         )
     else:
         whole = jax.sharding.auto_axes(
-            partial(run, devices=devices), axes=axes, out_sharding=specs[-1]
+            partial(_with_split, run, devices), axes=axes, out_sharding=specs[-1]
         )
 
     def under_mesh(*operands: jax.Array) -> jax.Array:

@@ -1,10 +1,23 @@
 """Which mesh is in force, and how a ``PartitionSpec`` reads on it."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh
+
+
+class Split(NamedTuple):
+    """How finely XLA may split the arrays that an algorithm sees. It cannot know where."""
+
+    devices: int = 1
+    by_one_axis: int = 1
+    """The least multiple of every mesh axis's size."""
+    several_axes: bool = False
+    """Also true if that cannot be told."""
+
+
+WHOLE = Split()
 
 
 def mesh_in_force(*operands: Any) -> AbstractMesh:
@@ -24,3 +37,12 @@ def axis_names(entry: Any) -> tuple[str, ...]:
 def device_count(mesh: Any, entry: Any) -> int:
     """How many ways one entry of a ``PartitionSpec`` splits its dimension."""
     return math.prod(mesh.shape[name] for name in axis_names(entry))
+
+
+def keep_whole(x: jax.Array, dim: int) -> jax.Array:
+    """Stops XLA from splitting ``dim`` over Auto axes, and leaves it free elsewhere."""
+    mesh = mesh_in_force(x)
+    if not mesh.auto_axes:
+        return x
+    spec = [None if d == dim % x.ndim else jax.P.UNCONSTRAINED for d in range(x.ndim)]
+    return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*spec)))

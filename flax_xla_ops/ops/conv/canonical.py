@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.arguments import Pairs
+from flax_xla_ops._core.mesh import Split
 from flax_xla_ops.ops.conv.problem import Problem
 from flax_xla_ops.ops.windows.axis import Axis, is_static
 
@@ -41,7 +42,7 @@ class LaxConv:
         wanted = self.preferred_element_type
         return np.dtype(operand if wanted is None else wanted)
 
-    def as_problem(self, lhs: Any, rhs: Any, devices: int, mapped: bool) -> Problem | None:
+    def as_problem(self, lhs: Any, rhs: Any, split: Split, mapped: bool) -> Problem | None:
         """``None`` if there is nothing to compute, or only lax knows how."""
         lhs_spec, rhs_spec, _ = self.dimension_numbers
         batch, _, *sizes = (lhs.shape[d] for d in lhs_spec)
@@ -68,7 +69,7 @@ class LaxConv:
             int(inputs),
             int(features // groups),
             dtype,
-            devices,
+            split,
             direct_only=lax.Precision.HIGHEST in np.ravel(self.precision),
             groups_are_examples=mapped,
             batch_is_symbolic=not is_static(examples),

@@ -19,7 +19,7 @@ from flax_xla_ops.ops.windows.taps import patches, tap
 
 
 def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    frame = Frame.of(problem.axes, problem.devices)
+    frame = Frame.of(problem.axes, problem.split)
     x = _framed(x, frame, problem)
     rank, grouped = len(frame.axes), int(problem.groups > 1)
 
@@ -35,15 +35,15 @@ def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
-    frame = Frame.of(problem.axes, problem.devices)
+    frame = Frame.of(problem.axes, problem.split)
     grouped = int(problem.groups > 1)
     g = _groups_first(frame.outputs(g), problem)
     end = g.ndim - 1
-    if problem.devices == 1:  # XLA would transpose both operands to merge these itself
+    if not problem.on_a_mesh:  # XLA would transpose both operands to merge these itself
         g = lax.collapse(g, grouped, end)
-    x, g = recompute_after(x, g)
+    x, g = recompute_after(frame.gather(x), g)
     windows = _windows(_framed(x, frame, problem), frame.axes)
-    if problem.devices == 1:
+    if not problem.on_a_mesh:
         windows = lax.collapse(lax.collapse(windows, end), grouped, end)
     pixels = range(grouped, g.ndim - 1)
     return _dot(windows, g, pixels, pixels, problem).reshape(*problem.window, problem.inputs, -1)

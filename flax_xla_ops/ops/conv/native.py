@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flax_xla_ops._core.fusion import materialize
 from flax_xla_ops.ops.conv.problem import Method, Problem, channels_last
 from flax_xla_ops.ops.windows.axis import Axes
 from flax_xla_ops.ops.windows.frame import select_rows
@@ -41,10 +42,11 @@ def _convolve(x: jax.Array, w: jax.Array, axes: Axes, problem: Problem) -> jax.A
         # XLA can read outside its input when the padding crops it, and falls back to a
         # loop 100 times slower when the window or the output is larger than the input.
         crops = axis.low < 0 or (axis.high < 0 and axis.window == 1)
-        grows = axis.input_dilation == 1 and max(axis.window, axis.out) > axis.size
-        if crops or (grows and problem.devices == 1):
+        output_grows = axis.out > axis.size and not problem.on_a_mesh
+        grows = axis.input_dilation == 1 and (axis.window > axis.size or output_grows)
+        if crops or grows:
             rows = axis.inputs_read()
-            x, axis = select_rows(x, dim, rows), axis.within(rows)
+            x, axis = materialize(select_rows(x, dim, rows)), axis.within(rows)
         fitted.append(axis)
     return lax.conv_general_dilated(
         x,

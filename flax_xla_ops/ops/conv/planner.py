@@ -5,7 +5,10 @@ states the rules in words.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
+
+import jax
 
 from flax_xla_ops.ops.conv import reductions, winograd
 from flax_xla_ops.ops.conv.matmul import MATRIX_PRODUCT
@@ -19,6 +22,9 @@ _PIXELS_PER_CHUNK = 4096
 # Past this, glibc maps a buffer anew on each call, and page faults outweigh any saving.
 _MOST_SCRATCH_BYTES = 32 << 20
 _MOST_COPIES_ON_A_MESH = 64
+# With the rows split over one mesh axis and replicated over another, older partitioners
+# add a convolution's kernel gradient up once for each replica.
+_XLA_OVERCOUNTS = jax.__version_info__ < (0, 12, 1)
 
 
 class Plan(NamedTuple):
@@ -32,7 +38,7 @@ def plan(problem: Problem) -> Plan:
         return _grouped(problem)
     if problem.taps == 1:
         return Plan(MATRIX_PRODUCT, "the window is one position")
-    return _dense_on_a_mesh(problem) if problem.devices > 1 else _dense(problem)
+    return _dense_on_a_mesh(problem) if problem.on_a_mesh else _dense(problem)
 
 
 def _grouped(problem: Problem) -> Plan:
@@ -40,31 +46,46 @@ def _grouped(problem: Problem) -> Plan:
         min(problem.inputs, problem.outputs) == 1 or problem.inputs * problem.outputs <= 4
     ):
         return Plan(SHIFTED_PRODUCTS, "the groups are too narrow for matrix products")
-    if (count := _groups_to_merge(problem)) > 1:
-        inner = plan(reductions.merged(problem, count))
-        return Plan(reductions.merging_groups(inner.method, count), inner.reason)
+    if not problem.on_a_mesh:
+        return _merging(_wide_groups, problem, problem.groups)
+    on_each_device, uneven = divmod(problem.groups, problem.split.devices)
+    if not uneven and _copies(problem) <= _MOST_COPIES_ON_A_MESH:
+        batched = Plan(MATRIX_PRODUCT, "a batched product follows any split of the arrays")
+        return _merging(lambda _: batched, problem, on_each_device)
+    looped = _merging(_group_by_group, problem, problem.groups)
+    return Plan(reductions.on_whole_channels(looped.method), looped.reason)
+
+
+def _merging(then: Callable[[Problem], Plan], problem: Problem, neighbours: int) -> Plan:
+    """Widens narrow groups towards a vector, merging only within runs of ``neighbours``."""
+    most = _VECTOR_WIDTH // max(problem.inputs, problem.outputs)
+    count = max((n for n in range(1, most + 1) if neighbours % n == 0), default=1)
+    # The zeros between merged groups would carry one vmapped example's NaN to the next.
+    if count == 1 or (problem.groups_are_examples and not problem.kernel_gradient):
+        return then(problem)
+    wider = reductions.merged(problem, count)
+    inner = then(wider) if wider.groups > 1 else plan(wider)
+    return Plan(reductions.merging_groups(inner.method, count), inner.reason)
+
+
+def _wide_groups(problem: Problem) -> Plan:
     if problem.taps == 1:
         return Plan(MATRIX_PRODUCT, "the window is one position")
-    if problem.devices > 1 and _copies(problem) <= _MOST_COPIES_ON_A_MESH:
-        return Plan(MATRIX_PRODUCT, "a batched product follows any split of the arrays")
-    if problem.devices == 1 and _winograd_pays(problem, least_width=16):
+    if _winograd_pays(problem, least_width=16):
         return Plan(_chunked(WINOGRAD, problem), "wide 3x3 kernels need fewer products")
+    return _group_by_group(problem)
+
+
+def _group_by_group(problem: Problem) -> Plan:
     inner = plan(reductions.one_group(problem))
     return Plan(reductions.group_by_group(inner.method), inner.reason)
 
 
-def _groups_to_merge(problem: Problem) -> int:
-    # The zeros between merged groups would carry one vmapped example's NaN to the next.
-    if problem.groups_are_examples and not problem.kernel_gradient:
-        return 1
-    on_one_device = problem.groups // math.gcd(problem.groups, problem.devices)
-    most = _VECTOR_WIDTH // max(problem.inputs, problem.outputs)
-    return max((n for n in range(1, most + 1) if on_one_device % n == 0), default=1)
-
-
 def _dense_on_a_mesh(problem: Problem) -> Plan:
-    if any(axis.window > axis.size for axis in problem.axes) and _is_small_map(problem):
-        return Plan(MATRIX_PRODUCT, "the window is larger than the image")
+    if problem.kernel_gradient and problem.split.several_axes and _XLA_OVERCOUNTS:
+        few_copies = _copies(problem) <= _MOST_COPIES_ON_A_MESH
+        method = MATRIX_PRODUCT if few_copies else SHIFTED_PRODUCTS
+        return Plan(method, "this JAX's own convolution can be wrong on such a mesh")
     if len(problem.axes) > 2 and problem.input_is_dilated:
         return Plan(MATRIX_PRODUCT, "XLA would multiply by the holes in the input")
     return Plan(NATIVE, "XLA exchanges the least between devices")
@@ -85,7 +106,8 @@ def _dense(problem: Problem) -> Plan:
         return Plan(MATRIX_PRODUCT, "the windows do not overlap")
     if _is_small_map(problem):
         return Plan(MATRIX_PRODUCT, "copying the windows costs little beside the kernel")
-    if problem.kernel_gradient and problem.outputs >= 128 and problem.inputs >= _VECTOR_WIDTH:
+    wide = problem.outputs >= 128 and problem.inputs >= _VECTOR_WIDTH
+    if problem.kernel_gradient and wide and len(problem.axes) == 2:
         chunk = _chunk_size(problem) * problem.pixels // problem.batch
         if _bytes(problem, chunk * problem.taps * problem.inputs) <= _MOST_SCRATCH_BYTES:
             reason = "copying the windows costs less than transposing both operands"

@@ -7,6 +7,7 @@ import jax
 from jax import lax
 
 from flax_xla_ops._core.lowering import Lane
+from flax_xla_ops._core.mesh import Split
 from flax_xla_ops._core.twin import BilinearTwin
 from flax_xla_ops.ops.conv.canonical import LaxConv
 from flax_xla_ops.ops.conv.planner import Plan, plan
@@ -18,14 +19,14 @@ def on_cpu(
     lhs: jax.Array,
     rhs: jax.Array,
     *,
-    devices: int,
+    split: Split,
     mapped: bool = False,
     planner: Callable[[Problem], Plan] = plan,
     **params: Any,
 ) -> jax.Array:
     """Computes ``lax.conv_general_dilated_p`` by the method that ``planner`` picks."""
     conv = LaxConv(**params)
-    problem = conv.as_problem(lhs, rhs, devices, mapped)
+    problem = conv.as_problem(lhs, rhs, split, mapped)
     if problem is None:
         return lax.conv_general_dilated_p.bind(lhs, rhs, **params | {"out_sharding": None})
     solve = simplified(lambda x, other, final: planner(final).method(x, other, final))

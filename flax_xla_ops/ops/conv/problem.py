@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from flax_xla_ops._core.mesh import Split
 from flax_xla_ops.ops.windows.axis import Axes, tap_count
 
 
@@ -36,14 +37,17 @@ class Problem:
     outputs: int
     dtype: np.dtype
     """What sums accumulate in, and the result's type."""
-    devices: int
-    """How many devices XLA may split the arrays over."""
+    split: Split
     direct_only: bool
     """The user asked for the highest precision."""
     groups_are_examples: bool
     """``vmap`` made the groups, so not even a NaN may pass between them."""
     batch_is_symbolic: bool
     """``batch`` is a guess, because ``jax.export`` has left it open."""
+
+    @property
+    def on_a_mesh(self) -> bool:
+        return self.split.devices > 1
 
     @property
     def taps(self) -> int:

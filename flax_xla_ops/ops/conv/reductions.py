@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.fusion import recompute_after, stacked
+from flax_xla_ops._core.mesh import keep_whole
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import Axes, Axis
 from flax_xla_ops.ops.windows.frame import Frame
@@ -38,12 +39,21 @@ def in_chunks(inner: Method, size: int) -> Method:
     return Method(f"{inner.name}, in chunks of {size}", output, kernel_gradient)
 
 
+def on_whole_channels(inner: Method) -> Method:
+    """Gathers split channels once, up front. For groups that would straddle devices."""
+
+    def solve(x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
+        return keep_whole(inner(keep_whole(x, -1), keep_whole(other, -1), problem), -1)
+
+    return Method(inner.name, solve, solve)
+
+
 def one_group(problem: Problem) -> Problem:
     return replace(problem, groups=1)
 
 
 def group_by_group(inner: Method) -> Method:
-    """A loop over the groups, each a dense convolution. For one device only."""
+    """A loop over the groups, each a dense convolution."""
 
     def solve(x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
         def of_group(index: jax.Array) -> jax.Array:
@@ -107,7 +117,7 @@ def plane_by_plane(inner: Method) -> Method:
 
     def planes(x: jax.Array, problem: Problem) -> jax.Array:
         whole = (Axis(a.size, 1, a.size) for a in problem.axes[1:])
-        frame = Frame.of((problem.axes[0], *whole), devices=1)
+        frame = Frame.of((problem.axes[0], *whole))
         framed = frame.inputs(x)
         taps = [tap(framed, index, frame.axes) for index in range(problem.axes[0].window)]
         return lax.collapse(jnp.concatenate(taps, -1), 0, 2)

@@ -19,7 +19,7 @@ from flax_xla_ops.ops.windows.taps import take, tap
 
 
 def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    frame = Frame.of(problem.axes, problem.devices)
+    frame = Frame.of(problem.axes, problem.split)
     x, w = materialize(frame.inputs(x.astype(problem.dtype))), w.astype(problem.dtype)
 
     def from_input(index: Any) -> jax.Array:
@@ -34,8 +34,8 @@ def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     """One kernel row at a time: a fused sum along each image row, then a reduction."""
-    frame = Frame.of(problem.axes, problem.devices)
-    x, g = recompute_after(x, frame.outputs(g))
+    frame = Frame.of(problem.axes, problem.split)
+    x, g = recompute_after(frame.gather(x), frame.outputs(g))
     x = materialize(frame.inputs(x))
     *leading, last = frame.axes
     row = x.ndim - 2

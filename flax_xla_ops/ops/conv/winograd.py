@@ -72,7 +72,7 @@ def _input_tiles(x: jax.Array, problem: Problem) -> jax.Array:
 
 def _tiles(x: jax.Array, tiling: Axes, matrix: np.ndarray, groups: int) -> jax.Array:
     """Transforms each window of ``tiling``: ``[points, groups, tiles, channels]``."""
-    frame = Frame.of(tiling, devices=1)
+    frame = Frame.of(tiling)
     x = materialize(frame.inputs(x))
     _, by_tile, by_tap = flat_steps(frame.axes)
     runs = [

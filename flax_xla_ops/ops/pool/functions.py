@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -153,7 +154,9 @@ def _axes(x: jax.Array, window_shape: Any, strides: Any, padding: Any, dilation:
     spans = list(map(dilated, window, dilation))
     pairs = resolve_padding(padding_pairs(padding, rank, PADDINGS), sizes, spans, strides)
     check_window_fits(f"window_shape {window}", sizes, spans, pairs)
-    return tuple(map(Axis.padded, sizes, window, pairs, strides, dilation))
+    axes = map(Axis.padded, sizes, window, pairs, strides, dilation)
+    # A lone window has no stride. Calling it a tile makes its gradient one broadcast.
+    return tuple(replace(axis, stride=axis.span) if axis.out == 1 else axis for axis in axes)
 
 
 def _is_tunable(x: jax.Array, axes: Axes) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.fusion import fold, materialize
+from flax_xla_ops._core.mesh import WHOLE, Split
 from flax_xla_ops.ops.windows.axis import Axes, tap_count
 from flax_xla_ops.ops.windows.frame import Frame
 from flax_xla_ops.ops.windows.phases import sum_over_taps
@@ -32,9 +33,11 @@ def tap_dtype(axes: Axes) -> np.dtype:
     return np.min_scalar_type(tap_count(axes) - 1)
 
 
-def extreme(x: jax.Array, *, axes: Axes, largest: bool, devices: int) -> jax.Array:
+def extreme(x: jax.Array, *, axes: Axes, largest: bool, split: Split) -> jax.Array:
     """The largest or smallest value of each window; NaN if it holds one."""
-    frame = Frame.of(axes, devices)
+    if _suits_xla(axes) and split == WHOLE:
+        return extreme_by_lax(x, axes=axes, largest=largest)
+    frame = Frame.of(axes, split)
     x = _stored(frame.inputs(x, identity(x.dtype, largest)), x)
     better = lax.max if largest else lax.min
 
@@ -44,13 +47,13 @@ def extreme(x: jax.Array, *, axes: Axes, largest: bool, devices: int) -> jax.Arr
     return frame.restore(fold(step, tap(x, 0, frame.axes), tap_count(axes)))
 
 
-def winner(x: jax.Array, *, axes: Axes, largest: bool, nan_wins: bool, devices: int) -> jax.Array:
+def winner(x: jax.Array, *, axes: Axes, largest: bool, nan_wins: bool, split: Split) -> jax.Array:
     """The tap that each window's gradient goes to.
 
     As in lax, the leader stays while it compares at least as good as the next tap. So
     the first of equal values wins, and a NaN restarts the contest unless ``nan_wins``.
     """
-    frame = Frame.of(axes, devices)
+    frame = Frame.of(axes, split)
     x = _stored(frame.inputs(x, identity(x.dtype, largest)), x)
     holds = lax.ge if largest else lax.le
 
@@ -67,9 +70,11 @@ def winner(x: jax.Array, *, axes: Axes, largest: bool, nan_wins: bool, devices: 
     return frame.restore(materialize(number.astype(tap_dtype(axes))))
 
 
-def collect(x: jax.Array, *winners: jax.Array, axes: Axes, devices: int) -> jax.Array:
+def collect(x: jax.Array, *winners: jax.Array, axes: Axes, split: Split) -> jax.Array:
     """The sum of each window, or only its value at the winning tap."""
-    frame = Frame.of(axes, devices)
+    if not winners and _suits_xla(axes):
+        return collect_by_lax(x, axes=axes)
+    frame = Frame.of(axes, split)
     wide = _widened(x)
     chosen = [frame.outputs(numbers) for numbers in winners]
 
@@ -80,21 +85,21 @@ def collect(x: jax.Array, *winners: jax.Array, axes: Axes, devices: int) -> jax.
     return frame.restore(sum_over_taps(term, _numbers(axes), [framed], frame.axes)).astype(x.dtype)
 
 
-def spread(g: jax.Array, *winners: jax.Array, axes: Axes, devices: int) -> jax.Array:
+def spread(g: jax.Array, *winners: jax.Array, axes: Axes, split: Split) -> jax.Array:
     """The transpose of ``collect``. Each input looks at the windows that hold it."""
-    frame = Frame.of(tuple(axis.transposed() for axis in axes), devices)
+    frame = Frame.of(tuple(axis.transposed() for axis in axes), split)
     framed = [materialize(frame.inputs(x)) for x in (_widened(g), *winners)]
     numbers = jnp.flip(_numbers(axes))
     return frame.restore(sum_over_taps(_if_won, numbers, framed, frame.axes)).astype(g.dtype)
 
 
-def extreme_by_lax(x: jax.Array, *, axes: Axes, largest: bool, devices: int = 1) -> jax.Array:
+def extreme_by_lax(x: jax.Array, *, axes: Axes, largest: bool, split: Split = WHOLE) -> jax.Array:
     return _reduce_window(x, identity(x.dtype, largest), lax.max if largest else lax.min, axes)
 
 
-def collect_by_lax(x: jax.Array, *winners: jax.Array, axes: Axes, devices: int = 1) -> jax.Array:
+def collect_by_lax(x: jax.Array, *winners: jax.Array, axes: Axes, split: Split = WHOLE) -> jax.Array:
     if winners:
-        return collect(x, *winners, axes=axes, devices=devices)
+        return collect(x, *winners, axes=axes, split=split)
     return _reduce_window(x, np.zeros((), x.dtype), lax.add, axes)
 
 
@@ -111,6 +116,11 @@ def _reduce_window(x: jax.Array, start: np.ndarray, reducer: Any, axes: Axes) ->
         each([(axis.low, axis.high) for axis in axes], (0, 0)),
         window_dilation=each([axis.dilation for axis in axes], 1),
     )
+
+
+def _suits_xla(axes: Axes) -> bool:
+    """XLA has a fast reduction for windows that tile the input; it wins on large ones."""
+    return tap_count(axes) > 16 and all(a.stride == a.window == a.span for a in axes)
 
 
 def _if_won(number: jax.Array, value: jax.Array, *winners: jax.Array) -> jax.Array:

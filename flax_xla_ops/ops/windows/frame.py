@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core.mesh import WHOLE, Split, keep_whole
 from flax_xla_ops.ops.windows.axis import Axes, Axis, ceil_div
 from flax_xla_ops.ops.windows.taps import spatial_dims
 
@@ -25,23 +26,34 @@ class Frame:
     whole: Axes
     bands: tuple[int, ...]
     band: Axes
+    gathered: tuple[int, ...]
+    """Axes that XLA may have split, but that bands would not help."""
 
     @classmethod
-    def of(cls, axes: Axes, devices: int) -> "Frame":
+    def of(cls, axes: Axes, split: Split = WHOLE) -> "Frame":
         # Cutting the last axis too would shorten the rows that are vectorised along.
         cut = max(1, len(axes) - 1)
-        parts = [_cut(a, devices if d < cut else 1) for d, a in enumerate(axes)]
-        return cls(axes, tuple(n for n, _ in parts), tuple(axis for _, axis in parts))
+        parts = [_cut(a, split if d < cut else WHOLE) for d, a in enumerate(axes)]
+        bands = tuple(count for count, _ in parts)
+        gathered = [d for d, a in enumerate(axes[:cut]) if bands[d] == 1 and a.window > 1]
+        band = tuple(axis for _, axis in parts)
+        return cls(axes, bands, band, tuple(gathered) if split != WHOLE else ())
 
     @property
     def axes(self) -> Axes:
         """The windows over a framed input. None of them reads outside it."""
         return tuple(axis.within(axis.inputs_read()) for axis in self.band)
 
+    def gather(self, x: jax.Array) -> jax.Array:
+        """Brings together the rows of the ``gathered`` axes. ``inputs`` begins with this."""
+        for d in self.gathered:
+            x = keep_whole(x, spatial_dims(x, self.whole)[d])
+        return x
+
     def inputs(self, x: jax.Array, fill: ArrayLike = 0) -> jax.Array:
         """Frames an input, with ``fill`` as its padding."""
         fill = jnp.asarray(fill, x.dtype)
-        first = spatial_dims(x, self.whole).start
+        x, first = self.gather(x), spatial_dims(x, self.whole).start
         for done, (d, count) in enumerate(self._banded):
             x = _split(x, first + done + d, count, self.band[d].size, fill)
             x = _with_halo(x, first + done + d, self.band[d].inputs_read(), fill)
@@ -75,14 +87,15 @@ class Frame:
         return [(d, count) for d, count in enumerate(self.bands) if count > 1]
 
 
-def _cut(axis: Axis, devices: int) -> tuple[int, Axis]:
+def _cut(axis: Axis, split: Split) -> tuple[int, Axis]:
     """How many bands to make, and one band's geometry, in whole periods."""
     needed, present = ceil_div(axis.out, axis.period), ceil_div(axis.size, axis.advance)
     periods = max(needed, present)
-    bands = min(devices, periods)
+    bands = split.devices if periods % split.devices == 0 else split.by_one_axis
     pointwise = axis.window == axis.input_dilation == 1
-    # Bands compute an output for every input: too many if the window eats most of them.
-    if bands == 1 or pointwise or 2 * needed < present:
+    # Bands compute an output for every input, and copy their neighbours' rows.
+    wasteful = 2 * needed < present or axis.span - axis.stride >= axis.size * axis.input_dilation
+    if bands == 1 or periods < bands or pointwise or wasteful:
         return 1, replace(axis, out=needed * axis.period)
     each = ceil_div(periods, bands)
     return bands, replace(axis, size=each * axis.advance, out=each * axis.period)

@@ -1,0 +1,72 @@
+"""What several test files share."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType
+
+from flax_xla_ops import spmd
+
+AXIS_TYPES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    values = np.random.default_rng([seed, *shape]).normal(size=shape)
+    return values.astype(jnp.dtype(dtype))
+
+
+def mesh_of(kind="auto", **sizes):
+    types = tuple(AXIS_TYPES.values()) if kind == "mixed" else AXIS_TYPES[kind]
+    return jax.set_mesh(spmd.make_mesh(axis_types=types, **(sizes or {"d": 4})))
+
+
+def assert_close(got, want, tolerance=1e-5):
+    """Same structure, shapes and dtypes; errors are relative to each array's largest value."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        a, b = np.asarray(a, "complex128"), np.asarray(b, "complex128")
+        largest = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * largest)
+
+
+def with_gradients(f):
+    """``f``'s output and its gradients, under a cotangent that differs at every position."""
+
+    def run(*args):
+        y, pull_back = jax.vjp(f, *args)
+        noise = normal(*y.shape, seed=1, dtype=y.dtype)
+        return y, pull_back(jnp.zeros_like(y) + noise)
+
+    return run
+
+
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
+)
+
+
+def traffic(function, *args):
+    """Bytes that each kind of collective yields on one device, counting every loop trip."""
+    text = jax.jit(function).lower(*args).compile().as_text()
+    bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
+    totals = {}
+
+    def visit(name, repeats):
+        for line in bodies[name].splitlines():
+            if found := _COLLECTIVE.search(line):
+                shapes = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", found[1])
+                size = sum(
+                    int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(","))))
+                    for bits, dims in shapes
+                )
+                totals[found[2]] = totals.get(found[2], 0) + size * repeats
+            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+            for callee in re.findall(r"(?:body|to_apply|calls)=(%[\w.-]+)", line):
+                visit(callee, repeats * int(trips[1] if trips else 1))
+
+    visit(re.search(r"^ENTRY (%\S+)", text, re.M)[1], 1)
+    return totals
