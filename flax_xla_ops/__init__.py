@@ -4,5 +4,6 @@
 """
 
 from flax_xla_ops import ops, spmd
+from flax_xla_ops._core.allocator import keep_freed_memory
 
-__all__ = ["ops", "spmd"]
+__all__ = ["keep_freed_memory", "ops", "spmd"]

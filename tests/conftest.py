@@ -12,7 +12,9 @@ settings.register_profile(
     max_examples=25,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300)
+settings.register_profile(
+    "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300
+)
 settings.load_profile("seeded")
 
 

@@ -16,7 +16,9 @@ def conv_and_gradients(x, w, g, strides, padding, holes, dilation, numbers, feat
         return np.split(array, groups, dim)  # views, so that sums reach the whole array
 
     lhs_dim = 0 if batches > 1 else 1
-    parts = [by_group(a, d) for a, d in [(x, lhs_dim), (dx, lhs_dim), (w, 0), (dw, 0), (g, 1), (y, 1)]]
+    parts = [
+        by_group(a, d) for a, d in [(x, lhs_dim), (dx, lhs_dim), (w, 0), (dw, 0), (g, 1), (y, 1)]
+    ]
     lows = np.array([low for low, _ in padding], int)
     for out in np.ndindex(g.shape[2:]):
         for tap in np.ndindex(w.shape[2:]):

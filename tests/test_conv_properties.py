@@ -11,7 +11,16 @@ from tests.helpers import assert_close, mesh_of, normal, with_gradients
 from tests.references import conv_and_gradients
 
 # (groups, inputs, outputs) that lead to each of the planner's rules.
-CHANNELS = [(1, 3, 5), (8, 1, 1), (4, 1, 2), (4, 2, 2), (8, 4, 3), (2, 9, 10), (1, 16, 128), (1, 48, 48)]
+CHANNELS = [
+    (1, 3, 5),
+    (8, 1, 1),
+    (4, 1, 2),
+    (4, 2, 2),
+    (8, 4, 3),
+    (2, 9, 10),
+    (1, 16, 128),
+    (1, 48, 48),
+]
 
 
 @st.composite
@@ -95,4 +104,6 @@ def test_conv_transpose_matches_lax(data):
     padding = data.draw(st.sampled_from(["SAME", "VALID", pairs]))
     geometry = (each(1, 4), padding, each(1, 2), None, flipped, None, None, consistent)
     assume(jax.eval_shape(lambda *a: lax.conv_transpose(*a, *geometry), x, w).size)
-    assert_close(run(ops.conv_transpose, (x, w), geometry), run(lax.conv_transpose, (x, w), geometry))
+    assert_close(
+        run(ops.conv_transpose, (x, w), geometry), run(lax.conv_transpose, (x, w), geometry)
+    )

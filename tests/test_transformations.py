@@ -100,7 +100,7 @@ def jvp(f, case):
 def linearize_and_transpose(f, case):
     def run(*operands):
         y, linear = jax.linearize(f, *operands)
-        return linear(*operands), jax.linear_transpose(linear, *operands)(y)
+        return linear(*operands), jax.linear_transpose(linear, *operands)(normal(*y.shape, seed=1))
 
     return jax.jit(run)(*case.operands())
 
@@ -128,7 +128,9 @@ def vmap_over_each_operand(f, case):
     plain, stacked = case.operands(), case.operands(3)
     results = []
     for mapped in range(len(plain)):
-        operands = [jnp.moveaxis(stacked[i], 0, 1) if i == mapped else x for i, x in enumerate(plain)]
+        operands = [
+            jnp.moveaxis(stacked[i], 0, 1) if i == mapped else x for i, x in enumerate(plain)
+        ]
         axes = [1 if i == mapped else None for i in range(len(plain))]
         results.append(jax.jit(with_gradients(jax.vmap(f, axes)))(*operands))
     return results
@@ -171,7 +173,9 @@ def shard_map_unchecked(f, case):
 
 def export(f, case):
     exported = jax.export.export(jax.jit(f))(*case.operands())
-    return with_gradients(jax.export.deserialize(exported.serialize(vjp_order=1)).call)(*case.operands())
+    return with_gradients(jax.export.deserialize(exported.serialize(vjp_order=1)).call)(
+        *case.operands()
+    )
 
 
 def export_with_symbolic_batch(f, case):
@@ -182,7 +186,9 @@ def export_with_symbolic_batch(f, case):
 
 def export_for_every_platform(f, case):
     platforms = ("cpu", "cuda", "tpu")
-    return jax.export.export(jax.jit(gradient_of(f)), platforms=platforms)(*case.operands()).call(*case.operands())
+    return jax.export.export(jax.jit(gradient_of(f)), platforms=platforms)(*case.operands()).call(
+        *case.operands()
+    )
 
 
 TRANSFORMATIONS = [

@@ -46,3 +46,17 @@ def keep_whole(x: jax.Array, dim: int) -> jax.Array:
         return x
     spec = [None if d == dim % x.ndim else jax.P.UNCONSTRAINED for d in range(x.ndim)]
     return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def replicate_unplaced(*operands: jax.Array) -> list[jax.Array]:
+    """On an Explicit mesh, types arrays that were made outside it as replicated.
+
+    Without a type on the mesh, lax cannot tell where their gradients belong.
+    """
+    mesh = mesh_in_force(*operands)
+    return [
+        jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
+        if mesh.explicit_axes and jax.typeof(x).sharding.mesh.empty
+        else x
+        for x in operands
+    ]

@@ -25,7 +25,9 @@ class Conv(nnx.Conv):
     if not TYPE_CHECKING:  # editors show stock's signature
 
         @wraps(nnx.Conv.__init__)
-        def __init__(self, in_features: int, out_features: int, kernel_size: Any, *args: Any, **kwargs: Any) -> None:
+        def __init__(
+            self, in_features: int, out_features: int, kernel_size: Any, *args: Any, **kwargs: Any
+        ) -> None:
             groups = integer("feature_group_count", kwargs.get("feature_group_count", 1))
             _check_sizes(in_features, out_features, kernel_size, groups)
             kwargs.setdefault("conv_general_dilated", ops.conv_general_dilated)
@@ -51,7 +53,9 @@ class ConvTranspose(nnx.ConvTranspose):
     if not TYPE_CHECKING:  # editors show stock's signature
 
         @wraps(nnx.ConvTranspose.__init__)
-        def __init__(self, in_features: int, out_features: int, kernel_size: Any, *args: Any, **kwargs: Any) -> None:
+        def __init__(
+            self, in_features: int, out_features: int, kernel_size: Any, *args: Any, **kwargs: Any
+        ) -> None:
             _check_sizes(in_features, out_features, kernel_size)
             super().__init__(in_features, out_features, kernel_size, *args, **kwargs)
             _check_window(self, ("SAME", "VALID", "CIRCULAR"), "strides", "kernel_dilation")

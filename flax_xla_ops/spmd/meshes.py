@@ -1,7 +1,7 @@
 """``make_mesh``."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ def make_mesh(
 
     Args:
         devices: The devices to use. The default is every process's. A mesh that needs
-            fewer takes the first ones.
+            only a half, a third and so on of them takes the first ones.
         axis_types: One type for all axes, or one for each.
         **sizes: Each axis's size, outermost first. One may be -1, for the rest.
 
@@ -38,10 +38,15 @@ def make_mesh(
     return jax.make_mesh(shape, tuple(sizes), types, devices=devices[: math.prod(shape)])
 
 
+def describe(sizes: Mapping[str, int]) -> str:
+    """A mesh as the command line spells it."""
+    return ",".join(f"{name}={size!r}" for name, size in sizes.items())
+
+
 def _shape(sizes: dict[str, int], available: int) -> tuple[int, ...]:
     if not sizes:
         raise ValueError("The mesh has no axes. Name at least one, as in make_mesh(data=-1).")
-    mesh = ",".join(f"{name}={size!r}" for name, size in sizes.items())
+    mesh = describe(sizes)
     for name, size in sizes.items():
         if not isinstance(size, int | np.integer) or (size < 1 and size != -1):
             raise ValueError(
@@ -57,9 +62,9 @@ def _shape(sizes: dict[str, int], available: int) -> tuple[int, ...]:
             f"The mesh {mesh} needs {fixed} devices, but JAX has {available}. Use a smaller "
             f"mesh, or split the CPU at start-up with JAX_NUM_CPU_DEVICES={fixed}."
         )
-    if open_axes and available % fixed:
+    if available % fixed:
         raise ValueError(
-            f"The mesh {mesh} cannot use all {available} devices. "
-            f"Make the other sizes multiply to a divisor of {available}."
+            f"The mesh {mesh} does not divide the {available} devices. "
+            f"Make its sizes multiply to a divisor of {available}."
         )
     return tuple(available // fixed if size == -1 else int(size) for size in sizes.values())

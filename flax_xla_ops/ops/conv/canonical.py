@@ -6,7 +6,7 @@ arrive here like any other and are recognised by their geometry alone.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax

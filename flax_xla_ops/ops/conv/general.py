@@ -9,6 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.arguments import frozen, integer, padding_pairs, per_axis
+from flax_xla_ops._core.mesh import replicate_unplaced
 from flax_xla_ops.ops.conv import checks
 from flax_xla_ops.ops.conv.primitive import CONV
 from flax_xla_ops.ops.windows.axis import PADDINGS, check_window_fits, dilated, resolve_padding
@@ -107,4 +108,4 @@ def _conv(
             lhs, rhs, strides, padding, holes, dilation, numbers, *groups, *types
         )
 
-    return CONV.call(stock, lhs, rhs)
+    return CONV.call(stock, *replicate_unplaced(lhs, rhs))

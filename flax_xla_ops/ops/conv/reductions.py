@@ -10,7 +10,7 @@ from jax import lax
 from flax_xla_ops._core.fusion import recompute_after, stacked
 from flax_xla_ops._core.mesh import keep_whole
 from flax_xla_ops.ops.conv.problem import Method, Problem
-from flax_xla_ops.ops.windows.axis import Axes, Axis
+from flax_xla_ops.ops.windows.axis import Axis
 from flax_xla_ops.ops.windows.frame import Frame
 from flax_xla_ops.ops.windows.taps import take, tap
 

@@ -134,10 +134,10 @@ def _avg_pool(x: jax.Array, window: Any, count_include_pad: bool) -> jax.Array:
     total = run(x.astype(wide), axes=axes)
     if count_include_pad:
         return (total / tap_count(axes)).astype(inexact)
-    counts = [
-        kernels.collect_by_lax(jnp.ones((axis.size, 1), wide), axes=(axis,)) for axis in axes
-    ]
-    return total / lax.broadcast_to_rank(math.prod(jnp.ix_(*map(jnp.ravel, counts)))[..., None], x.ndim)
+    counts = [kernels.collect_by_lax(jnp.ones((axis.size, 1), wide), axes=(axis,)) for axis in axes]
+    return total / lax.broadcast_to_rank(
+        math.prod(jnp.ix_(*map(jnp.ravel, counts)))[..., None], x.ndim
+    )
 
 
 def _axes(x: jax.Array, window_shape: Any, strides: Any, padding: Any, dilation: Any) -> Axes:

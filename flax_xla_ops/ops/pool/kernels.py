@@ -63,7 +63,9 @@ def winner(x: jax.Array, *, axes: Axes, largest: bool, nan_wins: bool, split: Sp
         stays = holds(best, value)
         if nan_wins:
             stays |= jnp.isnan(best)
-        return lax.select(stays, best, value), lax.select(stays, number, lax.full_like(number, index))
+        return lax.select(stays, best, value), lax.select(
+            stays, number, lax.full_like(number, index)
+        )
 
     first = tap(x, 0, frame.axes)
     _, number = fold(step, (first, jnp.zeros(first.shape, "int32")), tap_count(axes))
@@ -97,7 +99,9 @@ def extreme_by_lax(x: jax.Array, *, axes: Axes, largest: bool, split: Split = WH
     return _reduce_window(x, identity(x.dtype, largest), lax.max if largest else lax.min, axes)
 
 
-def collect_by_lax(x: jax.Array, *winners: jax.Array, axes: Axes, split: Split = WHOLE) -> jax.Array:
+def collect_by_lax(
+    x: jax.Array, *winners: jax.Array, axes: Axes, split: Split = WHOLE
+) -> jax.Array:
     if winners:
         return collect(x, *winners, axes=axes, split=split)
     return _reduce_window(x, np.zeros((), x.dtype), lax.add, axes)

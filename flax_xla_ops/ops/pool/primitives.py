@@ -55,9 +55,13 @@ def _define(name: str, result_type: Callable[..., Any], **implementations: Any) 
     return primitive
 
 
-extreme_p = _define("pool_extreme", _pooled_type, algorithm=kernels.extreme, off_cpu=kernels.extreme_by_lax)
+extreme_p = _define(
+    "pool_extreme", _pooled_type, algorithm=kernels.extreme, off_cpu=kernels.extreme_by_lax
+)
 winner_p = _define("pool_winner", _winner_type, algorithm=kernels.winner)
-collect_p = _define("pool_collect", _pooled_type, algorithm=kernels.collect, off_cpu=kernels.collect_by_lax)
+collect_p = _define(
+    "pool_collect", _pooled_type, algorithm=kernels.collect, off_cpu=kernels.collect_by_lax
+)
 spread_p = _define("pool_spread", _input_type, algorithm=kernels.spread)
 
 

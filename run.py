@@ -1,0 +1,53 @@
+"""Sets up a virtual environment beside this file, then trains, tests or benchmarks in it.
+
+python3 run.py train [options]       flax-xla-ops train
+python3 run.py test [options]        pytest
+python3 run.py benchmark [options]   ours against stock Flax
+python3 run.py lint                  ruff, mypy and the import rules
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
+PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+TASKS = {
+    "train": ["flax-xla-ops train"],
+    "test": ["python -m pytest"],
+    "benchmark": ["python -m benchmarks"],
+    "lint": ["ruff check", "ruff format --check", "mypy", "lint-imports"],
+}
+
+
+def install(extras: str) -> None:
+    """Installs the project, unless the same requirements are installed already."""
+    receipt = ENVIRONMENT / f"installed{extras}"
+    wanted = os.fsencode(ROOT) + (ROOT / "pyproject.toml").read_bytes()
+    if receipt.exists() and receipt.read_bytes() == wanted:
+        return
+    print(f"Installing into {ENVIRONMENT.name}. This takes a minute or two.", flush=True)
+    venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    call("python", "-m", "pip", "install", "--quiet", "--editable", f".{extras}")
+    receipt.write_bytes(wanted)
+
+
+def call(program: str, *arguments: str, cwd: Path = ROOT) -> None:
+    if status := subprocess.call([PROGRAMS / program, *arguments], cwd=cwd):
+        sys.exit(status)
+
+
+def main() -> None:
+    task, *options = sys.argv[1:] or [""]
+    if task not in TASKS:
+        sys.exit(__doc__)
+    install("[dev]" if task in ("test", "lint") else "")
+    for command in TASKS[task]:
+        call(*command.split(), *options, cwd=Path.cwd() if task == "train" else ROOT)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""The wheel, and its command line as users run it: outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder that holds the wheel's files. It is built without the symlinks."""
+    work = tmp_path_factory.mktemp("wheel")
+    for name in "flax_xla_ops", "models", "training":
+        ignored = shutil.ignore_patterns("models", "training", "__pycache__")
+        shutil.copytree(ROOT / name, work / name, ignore=ignored)
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, work)
+    build = [sys.executable, "-m", "build", "--no-isolation"]
+    subprocess.run(build, cwd=work, check=True, capture_output=True)
+    with zipfile.ZipFile(next(work.glob("dist/*.whl"))) as wheel:
+        wheel.extractall(work / "site")
+    return work / "site"
+
+
+def python(site, folder, code, *arguments):
+    check = f"import flax_xla_ops; assert flax_xla_ops.__file__.startswith({str(site)!r}); "
+    return subprocess.run(
+        [sys.executable, "-c", check + code, *arguments],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(site), "JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+    )
+
+
+def command(site, folder, arguments):
+    code = "from flax_xla_ops.training.cli import main; main()"
+    return python(site, folder, code, *arguments.split())
+
+
+def test_wheel_holds_every_file_under_one_package(site):
+    def files(folder):
+        found = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+        return {path.relative_to(folder) for path in found if path.is_file()}
+
+    wanted = files(ROOT / "flax_xla_ops")
+    wanted |= {name / path for name in ("models", "training") for path in files(ROOT / name)}
+    assert files(site / "flax_xla_ops") == wanted
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["flax_xla_ops"]
+
+
+def test_import_loads_no_framework(site, tmp_path):
+    result = python(
+        site, tmp_path, "import sys; print({'flax', 'keras', 'optax'} & set(sys.modules))"
+    )
+    assert result.stdout == "set()\n"
+
+
+def test_default_run_on_four_devices_reaches_85_percent(site, tmp_path):
+    result = command(site, tmp_path, "train --devices 4 --mesh data=4")
+    assert result.returncode == 0, result.stderr
+    assert "examples/s" in result.stderr
+    (folder,) = (tmp_path / "runs").iterdir()
+    records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    assert [record["step"] for record in records] == list(range(1, len(records) + 1))
+    assert records[-1]["test_accuracy"] >= 0.85
+    assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--mesh data=4", "--mesh data=4 needs 4 devices, but the run has 1. Pass --devices 4"),
+        ("--devices 4 --mesh data=2", "needs 2 devices, but the run has 4"),
+        ("--devices 4 --mesh data=-1,model=3", "does not divide the 4 devices"),
+        ("--mesh rows=2", "'rows=2' is not a mesh"),
+        ("--mesh data=1,data=1", "is not a mesh"),
+        ("--devices 0", "--devices: '0' is not an integer from 1 to 64"),
+        ("--steps ten", "--steps: 'ten' is not an integer"),
+        ("--layers fast", "--layers: invalid choice: 'fast'"),
+        ("--devices 4 --batch-size 6", "batch_size is 6, which the mesh data=4 cannot split"),
+        ("--out taken", "out is 'taken', which is a file"),
+    ],
+)
+def test_mistakes_get_one_line(site, tmp_path, arguments, message):
+    (tmp_path / "taken").touch()
+    result = command(site, tmp_path, f"train {arguments}")
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    assert message in line
+    assert [path.name for path in tmp_path.iterdir()] == ["taken"]

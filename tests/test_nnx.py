@@ -1,0 +1,183 @@
+import inspect
+
+import flax.nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from flax_xla_ops import nnx, ops
+from tests.helpers import assert_close, mesh_of, normal, with_gradients
+
+
+def drawn(key, shape, dtype):
+    """An initialiser that compiles quickly, and exposes what zeros and ones would hide."""
+    return jax.random.uniform(key, (256,), dtype, -1, 1)[: np.prod(shape)].reshape(shape)
+
+
+def assert_twins(name, arguments, options, x, tolerance=1e-5, **call):
+    """The same initial state, outputs, gradients and state afterwards."""
+
+    def observe(library):
+        layer = getattr(library, name)(*arguments, **options, rngs=nnx.Rngs(3))
+        graph, params, rest = nnx.split(layer, nnx.Param, ...)
+        step = with_gradients(lambda p, x: nnx.merge(graph, p, rest, copy=True)(x, **call))
+        before = jax.tree.map(np.asarray, nnx.state(layer))
+        derivatives = jax.jit(step)(params, x)
+        return before, (derivatives, layer(x, **call), nnx.state(layer))
+
+    ours, stock = observe(nnx), observe(flax.nnx)
+    assert_close(ours[0], stock[0], tolerance=0)
+    assert_close(ours[1], stock[1], tolerance)
+
+
+SHARED_OPTIONS = [
+    {},
+    {"strides": 2, "padding": "VALID"},
+    {"strides": (3, 2), "padding": [(1, 2), 0], "use_bias": False},
+    {"kernel_dilation": 2, "padding": 1},
+    {"padding": "CIRCULAR"},
+    {"padding": "CIRCULAR", "strides": (2, 3), "kernel_dilation": (3, 1)},
+    {"mask": jnp.asarray(normal(3, 2, 4, 4) > 0), "precision": "highest"},
+]
+INITIALISERS = {"kernel_init": drawn, "bias_init": drawn}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *SHARED_OPTIONS,
+        {"padding": "REFLECT", "feature_group_count": 4},
+        {"input_dilation": 2, "padding": 1, "feature_group_count": 2},
+    ],
+)
+def test_conv(options):
+    assert_twins("Conv", (4, 4, (3, 2)), INITIALISERS | options, normal(2, 7, 6, 4))
+
+
+@pytest.mark.parametrize("transpose_kernel", [False, True])
+@pytest.mark.parametrize("options", SHARED_OPTIONS)
+def test_conv_transpose(options, transpose_kernel):
+    options = INITIALISERS | options | {"transpose_kernel": transpose_kernel}
+    assert_twins("ConvTranspose", (4, 4, (3, 2)), options, normal(2, 5, 4, 4))
+
+
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+def test_any_batch_shape(name, batch):
+    assert_twins(name, (3, 5, 3, 2), INITIALISERS, normal(*batch, 7, 3))
+
+
+def test_causal_conv():
+    assert_twins(
+        "Conv", (4, 4, 3), {"padding": "CAUSAL", "feature_group_count": 4}, normal(2, 9, 4)
+    )
+
+
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("preferred", [None, jnp.float32])
+def test_bfloat16_conv(name, preferred):
+    options = INITIALISERS | {"dtype": jnp.bfloat16, "preferred_element_type": preferred}
+    assert_twins(name, (3, 5, 3), options, normal(2, 7, 3), tolerance=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        ({}, {}),
+        ({"axis": 1, "momentum": 0.5, "epsilon": 0.1}, {}),
+        ({"use_bias": False, "use_scale": False, "use_fast_variance": False}, {}),
+        ({"use_running_average": True}, {}),
+        ({"use_running_average": True}, {"use_running_average": False}),
+        ({}, {"mask": normal(6, 4, 4) > -0.5}),
+        ({}, {"mask": normal(6, 1, 1) > -0.5}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_batch_norm(options, call, dtype):
+    x = normal(6, 4, 4) + (1j * normal(6, 4, 4, seed=5) if dtype == "complex64" else 0)
+    options = {"scale_init": drawn, "bias_init": drawn} | options
+    tolerance = 2**-7 if dtype == "bfloat16" else 1e-5
+    assert_twins("BatchNorm", (4,), options, x.astype(jnp.dtype(dtype)), tolerance, **call)
+
+
+@pytest.mark.parametrize(("mean", "count"), [(1e4, 2), (-3e6, 2), (1e4, 1 << 20)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_batch_norm_variance_does_not_cancel(mean, count, masked):
+    signs = np.resize([-1, 1], (count, 1)).astype("float32")
+    norm = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
+    y = norm(signs + np.float32(mean), mask=np.ones((count, 1), bool) if masked else None)
+    np.testing.assert_allclose(y, signs, rtol=1e-5)
+    np.testing.assert_allclose(norm.var[...], 1, rtol=1e-5)
+
+
+def test_batch_norm_gradient_does_not_cancel():
+    x = normal(64, 3).round()
+    step = jax.jit(with_gradients(lambda x: ops.batch_norm(x)[0]))
+    assert_close(step(x + 8192), step(x))
+
+
+def test_batch_norm_weights_shards_by_their_counts():
+    x, mask = jnp.arange(8.0)[:, None], jnp.array([1, 1, 1, 0, 1, 0, 1, 0], bool)[:, None]
+    want = with_gradients(lambda x: ops.batch_norm(x, mask=mask)[0])(x)
+
+    def on_shard(x, mask):
+        norm = nnx.BatchNorm(1, momentum=0.0, axis_name="d", rngs=nnx.Rngs(0))
+        return norm(x, mask=mask), norm.mean[...]
+
+    with mesh_of():
+        mapped = jax.jit(
+            jax.shard_map(on_shard, in_specs=jax.P("d"), out_specs=(jax.P("d"), jax.P()))
+        )
+        np.testing.assert_allclose(mapped(x, mask)[1], [2.6], rtol=1e-6)
+        assert_close(with_gradients(lambda x: mapped(x, mask)[0])(x), want)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_batch_norm_keeps_only_its_input(dtype):
+    x, scale = normal(32, 8, 8, 4, dtype=dtype), normal(4)
+    _, pull_back = jax.vjp(lambda *a: ops.batch_norm(*a, dtype=dtype)[0], x, scale, scale)
+    assert x.nbytes <= sum(kept.nbytes for kept in jax.tree.leaves(pull_back)) < x.nbytes + 256
+
+
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "BatchNorm"])
+@pytest.mark.parametrize("method", ["__init__", "__call__"])
+def test_signatures_equal_stock(name, method):
+    def parameters(library):
+        signature = inspect.signature(getattr(getattr(library, name), method))
+        return [(p.name, p.kind, p.default) for p in signature.parameters.values()]
+
+    assert parameters(nnx) == parameters(flax.nnx)
+
+
+def test_every_other_name_is_stock():
+    public = [name for name in dir(flax.nnx) if not name.startswith("_")]
+    replaced = {name for name in public if vars(nnx)[name] is not getattr(flax.nnx, name)}
+    assert replaced == {"Conv", "ConvTranspose", "BatchNorm", "max_pool", "min_pool", "avg_pool"}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options", "message"),
+    [
+        (
+            "Conv",
+            (6, 8, 3),
+            {"feature_group_count": 4},
+            "is 4, which does not divide the 6 in_features",
+        ),
+        ("Conv", (8, 6, 3), {"feature_group_count": 4}, "the 6 out_features"),
+        ("Conv", (4, 4, (3, 0)), {}, r"kernel_size is \(3, 0\)"),
+        ("Conv", (4, 4, 3, (1, 1)), {}, r"strides is \(1, 1\). Pass 1 integers"),
+        ("Conv", (4, 4, 3), {"padding": "same-ish"}, "padding is 'same-ish'"),
+        ("Conv", (3, 4, 3), {}, r"inputs has shape \(2, 5, 4\), .* in_features=3"),
+        ("Conv", (4, 4, (3, 3, 3)), {}, r"shape \[\*batch, size, size, size, 4\]"),
+        ("ConvTranspose", (3, 4, 3), {}, "in_features=3"),
+        ("ConvTranspose", (4, 4, 3), {"padding": "CAUSAL"}, "padding is 'CAUSAL'"),
+        ("ConvTranspose", (4, 4, 3), {"mask": jnp.ones(3)}, r"mask has shape \(3,\)"),
+        ("BatchNorm", (1,), {}, "with 4 features along axis -1, but num_features is 1"),
+        ("BatchNorm", (4,), {"axis": 3}, "axis is 3, .* from -3 to 2"),
+    ],
+)
+def test_bad_arguments(name, arguments, options, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(nnx, name)(*arguments, **options, rngs=nnx.Rngs(0))(jnp.ones((2, 5, 4)))
