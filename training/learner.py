@@ -26,10 +26,10 @@ class Learner:
 
     def __init__(self, model: nnx.Module, optimizer: optax.GradientTransformation) -> None:
         self._optimizer = optimizer
-        self._training, params, rest = nnx.split(_in_mode(model, training=True), nnx.Param, ...)
+        self._training = nnx.graphdef(_in_mode(model, training=True))
         self._evaluating = nnx.graphdef(_in_mode(model, training=False))
         start = jax.jit(lambda params, rest: _placed(_State(params, rest, optimizer.init(params))))
-        self._state = start(params, rest)
+        self._state = start(*nnx.state(model, nnx.Param, ...))
         self._step = jax.jit(self._updated, donate_argnums=0)
         self._count = jax.jit(self._count_correct)
 

@@ -1,11 +1,16 @@
 """Checks on static arguments, with errors that name the argument and the fix."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
+Steps: TypeAlias = int | Sequence[int] | None
+"""What ``per_axis`` takes."""
+Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
+"""What ``padding_pairs`` takes."""
 
 
 def frozen(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """``BatchNorm``."""
 
 import math
+from typing import Any
 
 import jax
 from flax import nnx
@@ -41,7 +42,7 @@ class BatchNorm(nnx.BatchNorm):
             return super().__call__(x, use_running_average, mask=mask)
 
         variables = (self.mean, self.var, self.scale, self.bias)
-        values = (None if variable is None else variable[...] for variable in variables)
+        values: list[Any] = [None if v is None else v[...] for v in variables]
         x, _, _, scale, bias = self.promote_dtype((x, *values), dtype=self.dtype)
         y, mean, variance = ops.batch_norm(
             x,

@@ -89,7 +89,8 @@ def _choice(eqn: Any, mesh: Any) -> Choice:
 
     types = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     devices = max(mesh.size, 1) // device_count(mesh, mesh.manual_axes)
-    run = partial(on_cpu, planner=recording, **eqn.params)
-    run = placed(run, types, lanes(**eqn.params), devices)
+    run = placed(
+        partial(on_cpu, planner=recording, **eqn.params), types, lanes(**eqn.params), devices
+    )
     jax.make_jaxpr(run)(*map(plain_type, types[:-1]))
     return choices[-1]

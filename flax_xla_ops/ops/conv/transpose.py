@@ -1,6 +1,5 @@
 """``conv_transpose``."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from flax_xla_ops._core.arguments import frozen, integer, padding_pairs, per_axis
+from flax_xla_ops._core.arguments import Padding, Steps, frozen, integer, padding_pairs, per_axis
 from flax_xla_ops.ops.conv import checks
 from flax_xla_ops.ops.conv.general import conv_general_dilated
 from flax_xla_ops.ops.conv.problem import channels_last
@@ -19,9 +18,9 @@ from flax_xla_ops.ops.windows.axis import ceil_div, dilated
 def conv_transpose(
     lhs: ArrayLike,
     rhs: ArrayLike,
-    strides: Sequence[int],
-    padding: str | Sequence[tuple[int, int]],
-    rhs_dilation: Sequence[int] | None = None,
+    strides: Steps,
+    padding: Padding,
+    rhs_dilation: Steps = None,
     dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
     transpose_kernel: bool = False,
     precision: lax.PrecisionLike = None,
@@ -29,7 +28,7 @@ def conv_transpose(
     use_consistent_padding: bool = False,
     *,
     feature_group_count: int = 1,
-    output_padding: int | Sequence[int] | None = None,
+    output_padding: Steps = None,
     out_sharding: jax.NamedSharding | jax.P | None = None,
 ) -> jax.Array:
     """``lax.conv_transpose``, tuned for the CPU, with groups and output padding.

@@ -1,17 +1,16 @@
 """``max_pool``, ``min_pool`` and ``avg_pool``."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from flax_xla_ops._core.arguments import frozen, padding_pairs, per_axis
+from flax_xla_ops._core.arguments import Padding, Steps, frozen, padding_pairs, per_axis
 from flax_xla_ops.ops.pool import kernels
 from flax_xla_ops.ops.pool.primitives import collect_p, extreme_p, winning_taps
 from flax_xla_ops.ops.windows.axis import (
@@ -25,9 +24,6 @@ from flax_xla_ops.ops.windows.axis import (
     tap_count,
 )
 from flax_xla_ops.ops.windows.taps import spatial_dims, tap_offsets
-
-Steps: TypeAlias = int | Sequence[int] | None
-Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
 
 
 def max_pool(
@@ -134,10 +130,12 @@ def _avg_pool(x: jax.Array, window: Any, count_include_pad: bool) -> jax.Array:
     total = run(x.astype(wide), axes=axes)
     if count_include_pad:
         return (total / tap_count(axes)).astype(inexact)
-    counts = [kernels.collect_by_lax(jnp.ones((axis.size, 1), wide), axes=(axis,)) for axis in axes]
-    return total / lax.broadcast_to_rank(
-        math.prod(jnp.ix_(*map(jnp.ravel, counts)))[..., None], x.ndim
-    )
+    # A window's count is the product of its counts along each axis.
+    counts = jnp.ones((1,) * x.ndim, wide)
+    for dim, axis in zip(spatial_dims(x, axes), axes, strict=True):
+        along = kernels.collect_by_lax(jnp.ones((axis.size, 1), wide), axes=(axis,))
+        counts *= along.reshape([axis.out if d == dim else 1 for d in range(x.ndim)])
+    return total / counts
 
 
 def _axes(x: jax.Array, window_shape: Any, strides: Any, padding: Any, dilation: Any) -> Axes:

@@ -31,6 +31,7 @@ def spatial_dims(x: jax.Array, axes: Axes, trailing: int = 1) -> range:
 def tap_offsets(index: Any, axes: Axes) -> list[Any]:
     """The position in the window of tap ``index``, counted in row-major order."""
     offsets = []
+    offset: Any
     for axis in reversed(axes):
         if axis.window == 1:
             offset = 0
