@@ -172,6 +172,28 @@ def test_export_with_symbolic_image_size():
     assert_close(jax.export.export(conv)(*specs).call(x, w), conv(x, w))
 
 
+def test_memory_does_not_grow_with_the_stride():
+    operands, geometry = layer((4, 8, 8, 4), (3, 3), 4, stride=4000, groups=4)
+    step = jax.jit(with_gradients(lambda *a: ops.conv_general_dilated(*a, *geometry)))
+    assert step.lower(*operands).compile().memory_analysis().temp_size_in_bytes < 50_000
+    assert_close(step(*operands), run(lax, operands, geometry))
+
+
+def test_geometry_may_be_arrays_but_not_traced():
+    x, w, padding = normal(1, 2, 5), normal(3, 2, 2), jnp.array([[1, 2]])
+    want = lax.conv_general_dilated(x, w, (2,), [(1, 2)])
+    assert_close(ops.conv_general_dilated(x, w, np.array([2]), padding), want)
+    with pytest.raises(TypeError, match="must be constants"):
+        jax.jit(lambda padding: ops.conv_general_dilated(x, w, (2,), padding))(padding)
+
+
+def test_conv_transpose_with_no_output_features():
+    y = ops.conv_transpose(
+        normal(2, 4, 3), normal(3, 0, 3), (2,), "CIRCULAR", transpose_kernel=True
+    )
+    assert y.shape == (2, 8, 0)
+
+
 def test_empty_batch():
     case = layer((0, 5, 5, 4), (3, 3), 4, groups=4)
     assert_close(run(ops, *case), run(lax, *case))

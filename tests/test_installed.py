@@ -86,7 +86,7 @@ def test_default_run_on_four_devices_reaches_85_percent(site, tmp_path):
         ("--steps ten", "--steps: 'ten' is not an integer"),
         ("--layers fast", "--layers: invalid choice: 'fast'"),
         ("--devices 4 --batch-size 6", "batch_size is 6, which the mesh data=4 cannot split"),
-        ("--out taken", "out is 'taken', which is a file"),
+        ("--out taken", "out is 'taken', where no folder can be made"),
     ],
 )
 def test_mistakes_get_one_line(site, tmp_path, arguments, message):

@@ -87,6 +87,7 @@ def test_bfloat16_conv(name, preferred):
         ({}, {}),
         ({"axis": 1, "momentum": 0.5, "epsilon": 0.1}, {}),
         ({"use_bias": False, "use_scale": False, "use_fast_variance": False}, {}),
+        ({"axis": (2, -1)}, {}),
         ({"use_running_average": True}, {}),
         ({"use_running_average": True}, {"use_running_average": False}),
         ({}, {"mask": normal(6, 4, 4) > -0.5}),

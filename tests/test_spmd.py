@@ -63,6 +63,27 @@ def test_shard_uses_the_operands_mesh(kind, wrap):
     assert shard_shape(wrap(lambda x: spmd.shard(x, P(None, "d")))(x)) == (4, 2)
 
 
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_shard_moves_an_array_off_its_one_device(kind):
+    x = jax.device_put(normal(4, 8), jax.devices()[1])
+    with mesh_of(kind):
+        assert shard_shape(spmd.shard(x, P("d"))) == (1, 8)
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_an_unconstrained_dimension_stays_as_it_is(kind):
+    with mesh_of(kind, d=2, e=2):
+        x = jax.device_put(normal(4, 8), P("d"))
+        assert shard_shape(spmd.shard(x, P(P.UNCONSTRAINED, "e"))) == (2, 4)
+
+
+@pytest.mark.parametrize("grad_spec", [None, P()])
+def test_vmap_splits_its_axis_over_spmd_axis_name(grad_spec):
+    mapped = jax.vmap(lambda x: spmd.shard(x, P("e"), grad_spec), spmd_axis_name="d")
+    with mesh_of(d=2, e=2):
+        assert shard_shape(jax.jit(mapped)(normal(4, 8))) == (2, 4)
+
+
 def test_grad_spec_lays_out_the_gradient():
     def loss(x):
         return (spmd.shard(x, P("d"), grad_spec=P(None, "d")) ** 2).sum()

@@ -171,6 +171,15 @@ def shard_map_unchecked(f, case):
     return shard_map(f, case, check_vma=False)
 
 
+def vmap_over_a_mesh_axis_of_shard_map(f, case):
+    xs, *shared = case.operands(2)[0], *case.operands()[1:]
+    specs = (jax.P("d"), *[jax.P()] * len(shared))
+    with mesh_of(d=2, e=2):
+        per_shard = jax.shard_map(f, in_specs=specs, out_specs=jax.P("d"))
+        mapped = jax.vmap(lambda x: per_shard(x, *shared), spmd_axis_name="e")
+        return jax.jit(with_gradients(mapped))(xs)
+
+
 def export(f, case):
     exported = jax.export.export(jax.jit(f))(*case.operands())
     return with_gradients(jax.export.deserialize(exported.serialize(vjp_order=1)).call)(
@@ -208,6 +217,7 @@ TRANSFORMATIONS = [
     shard_map_over_one_axis,
     shard_map_over_one_explicit_axis,
     shard_map_unchecked,
+    vmap_over_a_mesh_axis_of_shard_map,
     export,
     export_with_symbolic_batch,
     export_for_every_platform,

@@ -117,7 +117,7 @@ def _mesh(sizes: dict[str, int], cpu_devices: int | None) -> Mesh:
     if needed > available or (cpu_devices and -1 not in sizes.values() and needed != available):
         raise ValueError(
             f"--mesh {describe(sizes)} needs {needed} devices, but the run has {available}. "
-            f"Pass --devices {needed}, or change the mesh."
+            f"Pass --devices {needed} (the most is {_MOST_CPU_DEVICES}), or change the mesh."
         )
     return spmd.make_mesh(**sizes)  # type: ignore[arg-type]
 

@@ -15,9 +15,13 @@ METRICS, CURVES = "metrics.jsonl", "curves.png"
 @contextmanager
 def recording(folder: Path) -> Iterator[Callable[[Record], None]]:
     """Yields a function that appends one line of metrics. An earlier run is never touched."""
-    if folder.is_file():
-        raise FileExistsError(f"out is {str(folder)!r}, which is a file. Choose a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(
+            f"out is {str(folder)!r}, where no folder can be made ({error.strerror}). "
+            "Choose another path."
+        ) from error
     path = folder / METRICS
     try:
         file = path.open("x", encoding="utf-8", buffering=1)

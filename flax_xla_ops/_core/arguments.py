@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
@@ -15,7 +16,12 @@ Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
 
 def frozen(value: Any) -> Any:
     """Turns nested lists and arrays into tuples, so that ``jit`` can hash them."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"Windows, strides, dilations, paddings and axes must be constants, but one is the "
+            f"traced value {value}. Pass Python integers, or list it in jit's static_argnames."
+        )
+    if isinstance(value, np.ndarray | jax.Array):
         value = value.tolist()
     if type(value) in (list, tuple, range):
         return tuple(map(frozen, value))

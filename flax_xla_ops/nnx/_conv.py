@@ -1,5 +1,6 @@
 """``Conv`` and ``ConvTranspose``."""
 
+import math
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +77,7 @@ class ConvTranspose(nnx.ConvTranspose):
 
         batch = x.shape[: x.ndim + 1 - kernel.ndim]
         y = ops.conv_transpose(
-            x if len(batch) == 1 else x.reshape(-1, *x.shape[len(batch) :]),
+            x.reshape(math.prod(batch), *x.shape[len(batch) :]),
             kernel,
             self.strides,
             self.padding,
@@ -97,7 +98,8 @@ def _check_sizes(in_features: int, out_features: int, kernel_size: Any, groups: 
 
 def _check_window(layer: Conv | ConvTranspose, paddings: tuple[str, ...], *steps: str) -> None:
     rank = len(layer.kernel_size)
-    padding_pairs(layer.padding, rank, paddings)
+    if isinstance(checked := padding_pairs(layer.padding, rank, paddings), str):
+        layer.padding = checked  # in the upper case that stock compares with
     for name in steps:
         per_axis(name, getattr(layer, name), rank)
 

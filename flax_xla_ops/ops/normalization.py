@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -120,13 +121,13 @@ def _batch_norm(
 
 def feature_dims(x: jax.Array, axis: Any) -> tuple[int, ...]:
     """``axis``, which may be several, as positions in ``x``."""
-    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    axes = np.ravel(axis).tolist()
     if not all(-x.ndim <= dim < x.ndim for dim in axes):
         raise ValueError(
             f"axis is {axis}, but x has shape {x.shape}. "
             f"Pass an axis from {-x.ndim} to {x.ndim - 1}."
         )
-    return tuple(dim % x.ndim for dim in axes)
+    return tuple({dim % x.ndim for dim in axes})
 
 
 def _as_mask(mask: jax.Array, x: jax.Array) -> jax.Array:
@@ -162,7 +163,6 @@ def _normalize_jvp(batch: _Batch, primals: Any, tangents: Any) -> tuple[Arrays, 
     y, mean, variance = _normalize(batch, *primals)
     inverse = lax.rsqrt(variance + epsilon)
 
-    @partial(jax.checkpoint, prevent_cse=False)  # keep x, not the centred values
     def push_forward(x: jax.Array, dx: Any, dscale: Any, dbias: Any, depsilon: Any) -> Arrays:
         x, dx, gain = x.astype(mean.dtype), dx.astype(mean.dtype), inverse * scale
         dmean = batch.mean(dx, mask)
@@ -171,7 +171,10 @@ def _normalize_jvp(batch: _Batch, primals: Any, tangents: Any) -> tuple[Arrays, 
         dy = dx * gain + _centre_for_sum(x, mean, reader=1) * dgain + (dbias - dmean * gain)
         return dy, dmean, dvariance
 
-    return (y, mean, variance), push_forward(x, *tangents[:4])
+    # Keep x, not the centred values. Inside shard_map, vmap can fail on a checkpoint.
+    per_shard = jax.sharding.get_abstract_mesh().manual_axes
+    linear = push_forward if per_shard else jax.checkpoint(push_forward, prevent_cse=False)
+    return (y, mean, variance), linear(x, *tangents[:4])
 
 
 def _centre_for_sum(x: jax.Array, mean: jax.Array, reader: int) -> jax.Array:

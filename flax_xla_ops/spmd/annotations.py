@@ -50,9 +50,16 @@ def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
             return leaf
         for name, given in named.items():
             _check(name, given, jnp.shape(leaf), mesh)
+        if _is_committed_to_one_device(leaf):  # jit would refuse to move it
+            leaf = jax.device_put(leaf, jax.P())
         return _place(leaf, spec, spec if grad_spec is None else grad_spec, mesh)
 
     return jax.tree.map(annotate, x)
+
+
+def _is_committed_to_one_device(x: Any) -> bool:
+    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return concrete and x.committed and jax.typeof(x).sharding.mesh.empty
 
 
 def _check(name: str, spec: jax.P, shape: tuple[int, ...], mesh: AbstractMesh) -> None:
@@ -93,7 +100,9 @@ def _only(spec: jax.P, axes: Collection[str]) -> jax.P:
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _place(x: jax.Array, spec: jax.P, grad_spec: jax.P, mesh: AbstractMesh) -> jax.Array:
     if mesh.explicit_axes:
-        x = jax.reshard(x, jax.NamedSharding(mesh, _only(spec, mesh.explicit_axes)))
+        entries = zip(_only(spec, mesh.explicit_axes), jax.typeof(x).sharding.spec, strict=False)
+        settled = jax.P(*(now if new is jax.P.UNCONSTRAINED else new for new, now in entries))
+        x = jax.reshard(x, jax.NamedSharding(mesh, settled))
     if not mesh.auto_axes:
         return x
     value, gradient = (jax.NamedSharding(mesh, _only(s, mesh.auto_axes)) for s in (spec, grad_spec))
@@ -111,12 +120,13 @@ def _constrain_cotangent(cotangent: Any, _: Any, *, value: Any, gradient: Any) -
 
 
 def _constrain_mapped(
-    _: Any, operands: Sequence[Any], dims: Sequence[int | None], **shardings: jax.NamedSharding
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **shardings: jax.NamedSharding
 ) -> tuple[jax.Array, int | None]:
     (x,), (dim,) = operands, dims
     if dim is None:
         return _constrain_p.bind(x, **shardings), None
-    longer = {k: s.update(spec=jax.P(jax.P.UNCONSTRAINED, *s.spec)) for k, s in shardings.items()}
+    leading = axis.spmd_name or jax.P.UNCONSTRAINED
+    longer = {k: s.update(spec=jax.P(leading, *s.spec)) for k, s in shardings.items()}
     return _constrain_p.bind(jnp.moveaxis(x, dim, 0), **longer), 0
 
 

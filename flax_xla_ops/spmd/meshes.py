@@ -27,9 +27,9 @@ def make_mesh(
         >>> dict(spmd.make_mesh(data=-1, model=2, devices=jax.devices()[:4]).shape)
         {'data': 2, 'model': 2}
     """
-    devices = jax.devices() if devices is None else list(devices)
+    devices = jax.devices() if devices is None else list(np.ravel(devices))
     shape = _shape(sizes, len(devices))
-    types = (axis_types,) * len(shape) if isinstance(axis_types, AxisType) else tuple(axis_types)
+    types = tuple(axis_types) if isinstance(axis_types, Sequence) else (axis_types,) * len(shape)
     if len(types) != len(shape) or not all(isinstance(kind, AxisType) for kind in types):
         raise ValueError(
             f"axis_types is {axis_types!r}. Pass a jax.sharding.AxisType, "

@@ -79,8 +79,8 @@ def _convolutions(jaxpr: Jaxpr) -> list[Any]:
 
 def _choice(eqn: Any, mesh: Any) -> Choice:
     if jax.default_backend() != "cpu":
-        return Choice("lax", "only the CPU is tuned")
-    choices = [Choice("lax", "the type or the shape has no tuned algorithm")]
+        return Choice("lax, unchanged", "only the CPU is tuned")
+    choices = [Choice("lax, unchanged", "the type or the shape has no tuned algorithm")]
 
     def recording(problem: Problem) -> Plan:
         chosen = plan(problem)

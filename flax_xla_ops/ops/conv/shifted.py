@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.fusion import fused_sum, materialize, recompute_after, stacked
@@ -15,7 +16,9 @@ from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import tap_count
 from flax_xla_ops.ops.windows.frame import Frame
 from flax_xla_ops.ops.windows.phases import sum_over_taps
-from flax_xla_ops.ops.windows.taps import take, tap
+from flax_xla_ops.ops.windows.taps import spatial_dims, take, tap_offsets
+
+_TERMS_PER_SUM = 32
 
 
 def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
@@ -29,7 +32,9 @@ def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     if problem.inputs == 1:
         return frame.restore(from_input(0))
     zero = jnp.zeros_like(jax.eval_shape(lambda: from_input(0)))
-    return frame.restore(lax.fori_loop(0, problem.inputs, lambda i, y: y + from_input(i), zero))
+    return frame.restore(
+        lax.fori_loop(*np.int32([0, problem.inputs]), lambda i, y: y + from_input(i), zero)
+    )
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
@@ -37,23 +42,35 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     frame = Frame.of(problem.axes, problem.split)
     x, g = recompute_after(frame.gather(x), frame.outputs(g))
     x = materialize(frame.inputs(x))
-    *leading, last = frame.axes
-    row = x.ndim - 2
+    *others, last = frame.axes
+    leading, dims = tuple(others), spatial_dims(x, frame.axes)
+    # Short rows are summed several at a time, which leaves less for the reduction.
+    height = leading[-1].out if leading else 1
+    most = max(1, _TERMS_PER_SUM // last.out)
+    rows = max(count for count in range(1, most + 1) if height % count == 0)
 
     def kernel_row(x: jax.Array, index: Any) -> jax.Array:
-        rows = tap(x, index, tuple(leading), trailing=2)
+        offsets = tap_offsets(index, leading)
+        firsts = [at * a.dilation - a.low for at, a in zip(offsets, leading, strict=True)]
 
-        def at_column(column: Any) -> jax.Array:
-            start = column * last.stride - last.low
-            window = take(rows, [row], [(start, last.window, last.dilation)])
-            return lax.mul(window, take(g, [row], [(column, 1, 1)]))
+        def product(term: Any) -> jax.Array:
+            row, column = divmod(term, last.out) if rows > 1 else (0, term)
+            of_g = [(0, axis.out, 1) for axis in leading]
+            of_x = [(first, a.out, a.stride) for first, a in zip(firsts, leading, strict=True)]
+            if rows > 1:
+                stride = leading[-1].stride
+                of_g[-1] = (row, height // rows, rows)
+                of_x[-1] = (firsts[-1] + row * stride, height // rows, rows * stride)
+            window = (column * last.stride - last.low, last.window, last.dilation)
+            return lax.mul(take(x, dims, [*of_x, window]), take(g, dims, [*of_g, (column, 1, 1)]))
 
         # Left alone, XLA 0.10 pulls the products into the reduction and stores each.
-        return materialize(fused_sum(at_column, last.out)).sum(range(row), problem.dtype)
+        partial_sums = materialize(fused_sum(product, rows * last.out))
+        return partial_sums.sum(range(dims[-1]), problem.dtype)
 
     def of_input(index: Any) -> jax.Array:
         facing = _facing_outputs(x, index, problem)
-        return stacked(lambda i: kernel_row(facing, i), tap_count(tuple(leading)))
+        return stacked(lambda i: kernel_row(facing, i), tap_count(leading))
 
     gradient = stacked(of_input, problem.inputs).reshape(problem.inputs, *problem.window, -1)
     return jnp.moveaxis(gradient, 0, -2)

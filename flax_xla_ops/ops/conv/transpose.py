@@ -132,7 +132,7 @@ def _transposed_kernel(rhs: jax.Array, numbers: lax.ConvDimensionNumbers, groups
     rhs = lax.rev(rhs, numbers.rhs_spec[2:])
     checks.check_divides("feature_group_count", groups, "input features", rhs.shape[features[0]])
     rhs = jnp.moveaxis(rhs, features, (0, 1))
-    swapped = rhs.reshape(groups, -1, *rhs.shape[1:]).swapaxes(1, 2)
+    swapped = rhs.reshape(groups, len(rhs) // groups, *rhs.shape[1:]).swapaxes(1, 2)
     return jnp.moveaxis(lax.collapse(swapped, 0, 2), (0, 1), features)
 
 
@@ -143,5 +143,6 @@ def _wrap(y: jax.Array, dim: int, period: int, *, round_up: bool) -> jax.Array:
     before = (-overhang % (2 * period) + round_up) // 2
     widths = [(0, 0)] * y.ndim
     widths[dim] = (before, -(before + y.shape[dim]) % period)
-    turns = jnp.pad(y, widths).reshape(*y.shape[:dim], -1, period, *y.shape[dim + 1 :])
+    y = jnp.pad(y, widths)
+    turns = y.reshape(*y.shape[:dim], y.shape[dim] // period, period, *y.shape[dim + 1 :])
     return turns.sum(dim)

@@ -61,6 +61,11 @@ class Axis:
         return self.input_dilation // math.gcd(self.input_dilation, self.stride)
 
     @property
+    def phases(self) -> int:
+        """How many outputs of a period there are."""
+        return min(self.period, self.out)
+
+    @property
     def advance(self) -> int:
         """How many inputs one period moves on by."""
         return self.stride // math.gcd(self.input_dilation, self.stride)

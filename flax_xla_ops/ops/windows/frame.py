@@ -65,11 +65,11 @@ class Frame:
                 x = select_rows(x, dim, axis.inputs_read(), fill)
         return x
 
-    def outputs(self, y: jax.Array, fill: ArrayLike = 0) -> jax.Array:
+    def outputs(self, y: jax.Array) -> jax.Array:
         """Frames an array shaped like the output."""
         first = spatial_dims(y, self.whole).start
         for done, (d, count) in enumerate(self._banded):
-            y = _split(y, first + done + d, count, self.band[d].out, fill)
+            y = _split(y, first + done + d, count, self.band[d].out, 0)
             y = jnp.moveaxis(y, first + done + d, first + done)
         return y
 
@@ -95,8 +95,8 @@ def _cut(axis: Axis, split: Split) -> tuple[int, Axis]:
     pointwise = axis.window == axis.input_dilation == 1
     # Bands compute an output for every input, and copy their neighbours' rows.
     wasteful = 2 * needed < present or axis.span - axis.stride >= axis.size * axis.input_dilation
-    if bands == 1 or periods < bands or pointwise or wasteful:
-        return 1, replace(axis, out=needed * axis.period)
+    if bands == 1 or periods < bands or needed == 1 or pointwise or wasteful:
+        return 1, replace(axis, out=needed * axis.phases)
     each = ceil_div(periods, bands)
     return bands, replace(axis, size=each * axis.advance, out=each * axis.period)
 

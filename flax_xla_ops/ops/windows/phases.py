@@ -75,7 +75,7 @@ def by_phase(
         return jnp.zeros((*pixel.shape[:-1], *spatial, pixel.shape[-1]), pixel.dtype)
 
     y = materialize(assemble(()))
-    outs = [ceil_div(axis.out, axis.period) * axis.period for axis in axes]
+    outs = [ceil_div(axis.out, axis.period) * axis.phases for axis in axes]
     y = y.reshape(*y.shape[: -1 - 2 * rank], *outs, y.shape[-1])
     return take(y, spatial_dims(y, axes), [(0, axis.out, 1) for axis in axes])
 
@@ -133,7 +133,7 @@ def _runs(axis: Axis) -> list[_Run]:
         plain = Axis(axis.size, len(taps), out, axis.advance, dilation, low=low)
         return _Run(plain, taps[None], True)
 
-    singles = map(run_of, range(axis.period))
+    singles = map(run_of, range(axis.phases))
     return [
         _Run(plain, np.concatenate([run.taps for run in group]), meets_input)
         for (plain, meets_input), group in itertools.groupby(

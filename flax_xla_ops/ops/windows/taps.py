@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.fusion import materialize
@@ -13,19 +14,19 @@ from flax_xla_ops.ops.windows.axis import Axes, ceil_div, dilated
 
 def take(x: jax.Array, dims: Sequence[int], runs: Sequence[tuple[Any, int, int]]) -> jax.Array:
     """Slices ``(start, count, step)`` from each of ``dims``; starts may be traced."""
-    starts, limits, steps = [0] * x.ndim, list(x.shape), [1] * x.ndim
+    starts: list[Any] = [0] * x.ndim
+    lengths, steps = list(x.shape), [1] * x.ndim
     for dim, (start, count, step) in zip(dims, runs, strict=True):
-        length = dilated(count, step)
-        if not isinstance(start, int):
-            x = lax.dynamic_slice_in_dim(x, start, length, dim, allow_negative_indices=False)
-            start = 0
-        starts[dim], limits[dim], steps[dim] = start, start + length, step
-    return lax.slice(x, starts, limits, steps)
+        starts[dim], lengths[dim], steps[dim] = start, dilated(count, step), step
+    if not all(isinstance(start, int) for start in starts):
+        typed = [np.int32(start) if isinstance(start, int) else start for start in starts]
+        x = lax.dynamic_slice(x, typed, lengths, allow_negative_indices=False)
+        starts = [0] * x.ndim
+    return lax.slice(x, starts, [a + b for a, b in zip(starts, lengths, strict=True)], steps)
 
 
-def spatial_dims(x: jax.Array, axes: Axes, trailing: int = 1) -> range:
-    """The dimensions that ``axes`` describe, if ``trailing`` others follow them."""
-    return range(x.ndim - trailing - len(axes), x.ndim - trailing)
+def spatial_dims(x: jax.Array, axes: Axes) -> range:
+    return range(x.ndim - 1 - len(axes), x.ndim - 1)
 
 
 def tap_offsets(index: Any, axes: Axes) -> list[Any]:
@@ -44,13 +45,13 @@ def tap_offsets(index: Any, axes: Axes) -> list[Any]:
     return offsets[::-1]
 
 
-def tap(x: jax.Array, index: Any, axes: Axes, trailing: int = 1) -> jax.Array:
+def tap(x: jax.Array, index: Any, axes: Axes) -> jax.Array:
     """What every output reads at tap ``index``: ``[*batch, *out, channels]``."""
     runs = [
         (offset * axis.dilation - axis.low, axis.out, axis.stride)
         for offset, axis in zip(tap_offsets(index, axes), axes, strict=True)
     ]
-    return take(x, spatial_dims(x, axes, trailing), runs)
+    return take(x, spatial_dims(x, axes), runs)
 
 
 def as_strided(
