@@ -1,4 +1,4 @@
-"""Five families of network, with sizes drawn from a seed and layers from either library."""
+"""Families of network, with sizes drawn from a seed and layers from either library."""
 
 import random
 from collections.abc import Callable
@@ -63,12 +63,12 @@ def mobilenet(b: Builder) -> list[Layer]:
     return layers + b.head(outputs)
 
 
-def convnext(b: Builder) -> list[Layer]:
+def convnext(b: Builder, window: int = 7) -> list[Layer]:
     layers = [b.conv(3, b.width, 4, 4)]
     for inputs, outputs, stride in b.stages(3):
         if stride > 1:
             layers += [nnx.LayerNorm(inputs, rngs=b.rngs), b.conv(inputs, outputs, 2, 2)]
-        body = [b.conv(outputs, outputs, 7, feature_group_count=outputs)]
+        body = [b.conv(outputs, outputs, window, feature_group_count=outputs)]
         body += [nnx.LayerNorm(outputs, rngs=b.rngs), b.conv(outputs, 4 * outputs, 1), nnx.gelu]
         layers.append(Residual([*body, b.conv(4 * outputs, outputs, 1)], []))
     return layers + b.head(outputs)
@@ -105,6 +105,7 @@ FAMILIES: dict[str, tuple[Callable[[Builder], list[Layer]], tuple[int, ...]]] = 
     "resnext": (partial(resnet, groups=16), (64, 96, 128)),
     "encoder-decoder": (encoder_decoder, (32, 48, 64)),
     "resnet": (resnet, (32, 48, 64)),
+    "large-kernel": (partial(convnext, window=31), (32, 48)),
 }
 
 
@@ -114,17 +115,17 @@ class Network:
     width: int
     depth: int
     batch: int
-    pixels: int
+    image: tuple[int, int]
 
     @classmethod
     def draw(cls, family: str, seed: int) -> "Network":
         pick = random.Random(f"{family} {seed}").choice
         batch, pixels = pick([(8, 128), (16, 96), (32, 64), (8, 64), (16, 128)])
-        return cls(family, pick(FAMILIES[family][1]), pick((1, 2)), batch, pixels)
+        return cls(family, pick(FAMILIES[family][1]), pick((1, 2)), batch, (pixels, pixels))
 
     def build(self, nn: ModuleType) -> nnx.Module:
         builder = Builder(nn, self.width, self.depth, nnx.Rngs(0))
         return nnx.Sequential(*FAMILIES[self.family][0](builder))
 
     def __str__(self) -> str:
-        return f"{self.family} w{self.width} d{self.depth}, {self.batch}x{self.pixels}px"
+        return f"{self.family} w{self.width} d{self.depth}, {(self.batch, *self.image)}"

@@ -1,6 +1,7 @@
 """Whole training steps: forward, backward and an Adam update."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -15,8 +16,9 @@ from flax_xla_ops import spmd
 
 
 def workloads(seed: int) -> Iterator[tuple[str, Workload]]:
-    for family in FAMILIES:
-        network = Network.draw(family, seed)
+    networks = [Network.draw(family, seed) for family in FAMILIES]
+    wide = replace(Network.draw("mobilenet", seed), batch=4, image=(32, 1024))
+    for network in (*networks, wide):
         yield str(network), partial(training_step, network)
 
 
@@ -36,6 +38,6 @@ def training_step(network: Network, library: ModuleType) -> tuple[Any, tuple[Any
         updates, moments = optimizer.update(grads, moments)
         return optax.apply_updates(params, updates), statistics, moments
 
-    shape = (network.batch, network.pixels, network.pixels, 3)
+    shape = (network.batch, *network.image, 3)
     images = spmd.shard(jax.random.normal(jax.random.key(0), shape), jax.P("data"))
     return step, (params, statistics, optimizer.init(params), images)

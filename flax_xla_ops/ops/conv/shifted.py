@@ -16,9 +16,7 @@ from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import tap_count
 from flax_xla_ops.ops.windows.frame import Frame
 from flax_xla_ops.ops.windows.phases import sum_over_taps
-from flax_xla_ops.ops.windows.taps import spatial_dims, take, tap_offsets
-
-_TERMS_PER_SUM = 32
+from flax_xla_ops.ops.windows.taps import spatial_dims, take, tap_runs
 
 
 def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
@@ -32,9 +30,8 @@ def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     if problem.inputs == 1:
         return frame.restore(from_input(0))
     zero = jnp.zeros_like(jax.eval_shape(lambda: from_input(0)))
-    return frame.restore(
-        lax.fori_loop(*np.int32([0, problem.inputs]), lambda i, y: y + from_input(i), zero)
-    )
+    start, stop = np.int32(0), np.int32(problem.inputs)
+    return frame.restore(lax.fori_loop(start, stop, lambda i, y: y + from_input(i), zero))
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
@@ -44,29 +41,16 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     x = materialize(frame.inputs(x))
     *others, last = frame.axes
     leading, dims = tuple(others), spatial_dims(x, frame.axes)
-    # Short rows are summed several at a time, which leaves less for the reduction.
-    height = leading[-1].out if leading else 1
-    most = max(1, _TERMS_PER_SUM // last.out)
-    rows = max(count for count in range(1, most + 1) if height % count == 0)
 
     def kernel_row(x: jax.Array, index: Any) -> jax.Array:
-        offsets = tap_offsets(index, leading)
-        firsts = [at * a.dilation - a.low for at, a in zip(offsets, leading, strict=True)]
+        rows = tap_runs(index, leading)
 
-        def product(term: Any) -> jax.Array:
-            row, column = divmod(term, last.out) if rows > 1 else (0, term)
-            of_g = [(0, axis.out, 1) for axis in leading]
-            of_x = [(first, a.out, a.stride) for first, a in zip(firsts, leading, strict=True)]
-            if rows > 1:
-                stride = leading[-1].stride
-                of_g[-1] = (row, height // rows, rows)
-                of_x[-1] = (firsts[-1] + row * stride, height // rows, rows * stride)
+        def at_column(column: Any) -> jax.Array:
             window = (column * last.stride - last.low, last.window, last.dilation)
-            return lax.mul(take(x, dims, [*of_x, window]), take(g, dims, [*of_g, (column, 1, 1)]))
+            return lax.mul(take(x, dims, [*rows, window]), take(g, dims[-1:], [(column, 1, 1)]))
 
         # Left alone, XLA 0.10 pulls the products into the reduction and stores each.
-        partial_sums = materialize(fused_sum(product, rows * last.out))
-        return partial_sums.sum(range(dims[-1]), problem.dtype)
+        return materialize(fused_sum(at_column, last.out)).sum(range(dims[-1]), problem.dtype)
 
     def of_input(index: Any) -> jax.Array:
         facing = _facing_outputs(x, index, problem)

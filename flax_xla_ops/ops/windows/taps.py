@@ -45,13 +45,17 @@ def tap_offsets(index: Any, axes: Axes) -> list[Any]:
     return offsets[::-1]
 
 
-def tap(x: jax.Array, index: Any, axes: Axes) -> jax.Array:
-    """What every output reads at tap ``index``: ``[*batch, *out, channels]``."""
-    runs = [
+def tap_runs(index: Any, axes: Axes) -> list[tuple[Any, int, int]]:
+    """Where tap ``index`` lies along each axis, as ``take`` wants it."""
+    return [
         (offset * axis.dilation - axis.low, axis.out, axis.stride)
         for offset, axis in zip(tap_offsets(index, axes), axes, strict=True)
     ]
-    return take(x, spatial_dims(x, axes), runs)
+
+
+def tap(x: jax.Array, index: Any, axes: Axes) -> jax.Array:
+    """What every output reads at tap ``index``: ``[*batch, *out, channels]``."""
+    return take(x, spatial_dims(x, axes), tap_runs(index, axes))
 
 
 def as_strided(
