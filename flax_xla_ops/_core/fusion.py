@@ -13,7 +13,7 @@ Carry = TypeVar("Carry")
 
 # Longer fused loops compile slowly, and past about 64 terms LLVM stops vectorising them.
 _MOST_FUSED_TERMS = 49
-_TERMS_PER_PASS = 16
+_TERMS_PER_PASS = 8
 
 
 def materialize(x: jax.Array) -> jax.Array:
