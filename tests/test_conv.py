@@ -51,7 +51,9 @@ def test_each_algorithm_is_within_rounding_of_float64(algorithm, case):
     operands, geometry = case
     assert algorithm in ops.explain_conv(*operands, *geometry).output.algorithm
     with jax.enable_x64(True):
-        exact = run(lax, [array.astype("float64") for array in operands], geometry)
+        wide = [array.astype("float64") for array in operands]
+        exact = run(lax, wide, geometry)
+        assert_close(run(ops, wide, geometry), exact, 1e-12)
         exact = jax.tree.map(lambda array: np.asarray(array, "float32"), exact)
     assert_close(run(ops, operands, geometry), exact)
 

@@ -137,6 +137,14 @@ def test_indices_point_at_the_result(dilation, fill):
     np.testing.assert_array_equal(found.reshape(y.shape), y)
 
 
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("name", POOLS)
+def test_large_window_in_float64(name):
+    x, window = normal(2, 10, 10, 3, dtype="float64"), ((9, 9), (1, 1), "SAME")
+    want = run(getattr(flax.nnx, name), x, window)
+    assert_close(run(getattr(ops, name), x, window), want, 1e-12)
+
+
 def test_backward_pass_keeps_one_byte_for_each_output():
     y, pull_back = jax.vjp(lambda x: ops.max_pool(x, (2, 2), (2, 2)), normal(2, 8, 8, 4))
     assert sum(kept.nbytes for kept in jax.tree.leaves(pull_back)) == y.size

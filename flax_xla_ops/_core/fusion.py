@@ -71,7 +71,7 @@ def fold(step: Callable[[Any, Carry], Carry], first: Carry, count: int) -> Carry
     carry = first
     for index in range(1, looped):
         carry = step(index, carry)
-    return lax.fori_loop(np.int32(0), np.int32(passes), one_pass, carry) if passes else carry
+    return lax.fori_loop(0, passes, one_pass, carry) if passes else carry
 
 
 def fused_sum(term: Callable[[Any], jax.Array], count: int) -> jax.Array:

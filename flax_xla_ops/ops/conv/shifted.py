@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.fusion import fused_sum, materialize, recompute_after, stacked
@@ -30,8 +29,7 @@ def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     if problem.inputs == 1:
         return frame.restore(from_input(0))
     zero = jnp.zeros_like(jax.eval_shape(lambda: from_input(0)))
-    start, stop = np.int32(0), np.int32(problem.inputs)
-    return frame.restore(lax.fori_loop(start, stop, lambda i, y: y + from_input(i), zero))
+    return frame.restore(lax.fori_loop(0, problem.inputs, lambda i, y: y + from_input(i), zero))
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:

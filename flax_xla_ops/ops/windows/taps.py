@@ -19,7 +19,7 @@ def take(x: jax.Array, dims: Sequence[int], runs: Sequence[tuple[Any, int, int]]
     for dim, (start, count, step) in zip(dims, runs, strict=True):
         starts[dim], lengths[dim], steps[dim] = start, dilated(count, step), step
     if not all(isinstance(start, int) for start in starts):
-        typed = [np.int32(start) if isinstance(start, int) else start for start in starts]
+        typed = [np.int32(at) if isinstance(at, int) else at.astype("int32") for at in starts]
         x = lax.dynamic_slice(x, typed, lengths, allow_negative_indices=False)
         starts = [0] * x.ndim
     return lax.slice(x, starts, [a + b for a, b in zip(starts, lengths, strict=True)], steps)
