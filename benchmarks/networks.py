@@ -67,9 +67,9 @@ def convnext(b: Builder, window: int = 7) -> list[Layer]:
     layers = [b.conv(3, b.width, 4, 4)]
     for inputs, outputs, stride in b.stages(3):
         if stride > 1:
-            layers += [nnx.LayerNorm(inputs, rngs=b.rngs), b.conv(inputs, outputs, 2, 2)]
+            layers += [b.nn.LayerNorm(inputs, rngs=b.rngs), b.conv(inputs, outputs, 2, 2)]
         body = [b.conv(outputs, outputs, window, feature_group_count=outputs)]
-        body += [nnx.LayerNorm(outputs, rngs=b.rngs), b.conv(outputs, 4 * outputs, 1), nnx.gelu]
+        body += [b.nn.LayerNorm(outputs, rngs=b.rngs), b.conv(outputs, 4 * outputs, 1), b.nn.gelu]
         layers.append(Residual([*body, b.conv(4 * outputs, outputs, 1)], []))
     return layers + b.head(outputs)
 

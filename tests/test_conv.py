@@ -37,6 +37,8 @@ ALGORITHMS = {
     "wide groups": ("Winograd", layer((4, 12, 12, 64), (3, 3), 64, groups=2)),
     "pointwise": ("matrix product", layer((2, 5, 5, 6), (1, 1), 4, 2)),
     "patches": ("matrix product", layer((2, 9, 9, 16), (2, 2), 4, 2)),
+    "narrowing": ("matrix product", layer((2, 5, 5, 12), (1, 1), 4)),
+    "transposed patches": ("matrix product", layer((2, 3, 3, 4), (5, 5), 3, holes=5)),
     "small map": ("matrix product", layer((2, 2, 2, 32), (3, 3), 32)),
     "winograd": ("Winograd, in chunks", layer((4, 46, 47, 48), (3, 3), 48)),
     "3-D": ("plane by plane", layer((2, 5, 6, 7, 3), (3, 3, 3), 4, 2)),

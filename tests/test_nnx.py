@@ -1,4 +1,5 @@
 import inspect
+from functools import partial
 
 import flax.nnx
 import jax
@@ -141,7 +142,41 @@ def test_batch_norm_keeps_only_its_input(dtype):
     assert x.nbytes <= sum(kept.nbytes for kept in jax.tree.leaves(pull_back)) < x.nbytes + 256
 
 
-@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "BatchNorm"])
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        ({}, {}),
+        ({"reduction_axes": (1, 2), "epsilon": 0.1}, {}),
+        ({"reduction_axes": 1, "use_bias": False}, {}),
+        ({"reduction_axes": (1, -1), "feature_axes": 1, "use_fast_variance": False}, {}),
+        ({"use_scale": False}, {}),
+        ({}, {"mask": np.array([True, True, False, True])}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+def test_layer_norm(options, call, dtype):
+    x = normal(6, 4, 4) + (1j * normal(6, 4, 4, seed=5) if dtype == "complex64" else 0)
+    options = {"scale_init": drawn, "bias_init": drawn} | options
+    tolerance = 2**-7 if dtype == "bfloat16" else 1e-5
+    assert_twins("LayerNorm", (4,), options, x.astype(jnp.dtype(dtype)), tolerance, **call)
+
+
+def test_layer_norm_does_not_cancel():
+    x, layer = normal(3, 64).round(), nnx.LayerNorm(64, scale_init=drawn, rngs=nnx.Rngs(0))
+    step = jax.jit(with_gradients(layer))
+    assert_close(step(x + 8192), step(x))
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_gelu_is_stock_and_keeps_only_its_input(approximate, dtype):
+    x = np.append(3 * normal(500), [0, 50, -50, np.inf, np.nan]).astype(jnp.dtype(dtype))
+    ours, stock = (partial(m.gelu, approximate=approximate) for m in (nnx, flax.nnx))
+    assert_close(jax.jit(with_gradients(ours))(x), jax.jit(with_gradients(stock))(x), 1e-6)
+    assert sum(kept.nbytes for kept in jax.tree.leaves(jax.vjp(ours, x)[1])) == x.nbytes
+
+
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "BatchNorm", "LayerNorm"])
 @pytest.mark.parametrize("method", ["__init__", "__call__"])
 def test_signatures_equal_stock(name, method):
     def parameters(library):
@@ -154,7 +189,8 @@ def test_signatures_equal_stock(name, method):
 def test_every_other_name_is_stock():
     public = [name for name in dir(flax.nnx) if not name.startswith("_")]
     replaced = {name for name in public if vars(nnx)[name] is not getattr(flax.nnx, name)}
-    assert replaced == {"Conv", "ConvTranspose", "BatchNorm", "max_pool", "min_pool", "avg_pool"}
+    layers = {"Conv", "ConvTranspose", "BatchNorm", "LayerNorm"}
+    assert replaced == layers | {"gelu", "max_pool", "min_pool", "avg_pool"}
 
 
 @pytest.mark.parametrize(
@@ -176,6 +212,8 @@ def test_every_other_name_is_stock():
         ("ConvTranspose", (4, 4, 3), {"padding": "CAUSAL"}, "padding is 'CAUSAL'"),
         ("ConvTranspose", (4, 4, 3), {"mask": jnp.ones(3)}, r"mask has shape \(3,\)"),
         ("BatchNorm", (1,), {}, "with 4 features along axis -1, but num_features is 1"),
+        ("LayerNorm", (3,), {}, r"scale has shape \(3,\), .* has 4 features"),
+        ("LayerNorm", (4,), {"reduction_axes": 3}, "reduction_axes is 3, .* from -3 to 2"),
         ("BatchNorm", (4,), {"axis": 3}, "axis is 3, .* from -3 to 2"),
     ],
 )

@@ -54,8 +54,12 @@ def pool(name, reduce, fill):
     return Case(ours, reference, ((4, 8, 6, 4),))
 
 
-def plain_batch_norm(x, scale, bias):
-    return (x - x.mean((0, 1))) / jnp.sqrt(x.var((0, 1)) + 1e-5) * scale + bias
+def norm(ours, dims, epsilon):
+    def reference(x, scale, bias):
+        mean, variance = x.mean(dims, keepdims=True), x.var(dims, keepdims=True)
+        return (x - mean) / jnp.sqrt(variance + epsilon) * scale + bias
+
+    return Case(ours, reference, ((4, 8, 4), (4,), (4,)))
 
 
 CASES = {
@@ -68,7 +72,9 @@ CASES = {
     "max_pool": pool("max_pool", jnp.max, -jnp.inf),
     "min_pool": pool("min_pool", jnp.min, jnp.inf),
     "avg_pool": pool("avg_pool", jnp.mean, 0),
-    "batch_norm": Case(lambda *a: ops.batch_norm(*a)[0], plain_batch_norm, ((4, 8, 4), (4,), (4,))),
+    "batch_norm": norm(lambda *a: ops.batch_norm(*a)[0], (0, 1), 1e-5),
+    "layer_norm": norm(ops.layer_norm, -1, 1e-6),
+    "gelu": Case(ops.gelu, jax.nn.gelu, ((4, 8),)),
 }
 
 

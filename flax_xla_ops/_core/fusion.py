@@ -1,7 +1,7 @@
 """Control over what XLA's CPU back end fuses and unrolls."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 Carry = TypeVar("Carry")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Longer fused loops compile slowly, and past about 64 terms LLVM stops vectorising them.
 _MOST_FUSED_TERMS = 49
@@ -30,6 +31,22 @@ def recompute_after(x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.
     """
     never, cotangent = _store_p.bind(cotangent)
     return lax.select(never, lax.full_like(x, 0), x), cotangent
+
+
+def respelled(x: jax.Array, reader: int) -> jax.Array:
+    """``x``, written differently for each ``reader``.
+
+    XLA merges equal computations, and stores any that has a reduction among several
+    readers. Computations on these copies stay apart, and fuse into their one reader.
+    """
+    return lax.select(lax.ne(x, x), x + (reader + 1), x)
+
+
+def recomputing(push_forward: Function) -> Function:
+    """Makes the backward pass keep the arguments of ``push_forward``, and nothing that it makes."""
+    if jax.sharding.get_abstract_mesh().manual_axes:  # here, vmap can fail on a checkpoint
+        return push_forward
+    return cast(Function, jax.checkpoint(push_forward, prevent_cse=False))
 
 
 def _through_idle_loop(x: jax.Array) -> tuple[jax.Array, jax.Array]:

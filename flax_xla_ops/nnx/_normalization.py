@@ -1,4 +1,4 @@
-"""``BatchNorm``."""
+"""``BatchNorm`` and ``LayerNorm``."""
 
 import math
 from typing import Any
@@ -59,3 +59,27 @@ class BatchNorm(nnx.BatchNorm):
             average = self.momentum * running[...] + (1 - self.momentum) * current
             running[...] = jax.lax.stop_gradient(average)
         return y
+
+
+class LayerNorm(nnx.LayerNorm):
+    """``flax.nnx.LayerNorm`` on ``ops.layer_norm``, with the same arguments.
+
+    The variance never cancels, whatever ``use_fast_variance`` says.
+    """
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        """Normalises ``x``."""
+        values: list[Any] = [None if v is None else v[...] for v in (self.scale, self.bias)]
+        x, scale, bias = self.promote_dtype((x, *values), dtype=self.dtype)
+        return ops.layer_norm(
+            x,
+            scale,
+            bias,
+            reduction_axes=self.reduction_axes,
+            feature_axes=self.feature_axes,
+            epsilon=self.epsilon,
+            mask=mask,
+            axis_name=self.axis_name,
+            axis_index_groups=self.axis_index_groups,
+            dtype=self.dtype,
+        )

@@ -1,7 +1,7 @@
-"""Batch normalisation with statistics of the batch itself."""
+"""Batch and layer normalisation: the same statistics, over different dimensions."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.arguments import frozen
+from flax_xla_ops._core.fusion import recomputing, respelled
 
 Arrays = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -55,8 +56,39 @@ def batch_norm(
         >>> print(y.ravel(), mean, variance)
         [-1.  1.] [10000.] [1.]
     """
-    static = frozen((axis, axis_name, axis_index_groups))
-    return _batch_norm(x, scale, bias, epsilon, mask, *static, dtype)
+    features = feature_dims(x, frozen(axis))
+    dims = tuple(dim for dim in range(np.ndim(x)) if dim not in features)
+    batch = _Batch(dims, *frozen((axis_name, axis_index_groups)))
+    y, mean, variance = _checked(x, scale, bias, epsilon, mask, batch, features, dtype)
+    return y, mean.ravel(), variance.ravel()
+
+
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    reduction_axes: int | Sequence[int] = -1,
+    feature_axes: int | Sequence[int] = -1,
+    epsilon: float = 1e-6,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    axis_index_groups: Any = None,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """``batch_norm``'s output, with statistics over ``reduction_axes``.
+
+    ``scale`` and ``bias`` lie along ``feature_axes``. The other arguments, the accuracy
+    and what the backward pass keeps are as in ``batch_norm``.
+
+    Example:
+        >>> print(ops.layer_norm(jnp.array([9999.0, 10001.0]), epsilon=0.0))
+        [-1.  1.]
+    """
+    dims = feature_dims(x, frozen(reduction_axes), "reduction_axes")
+    features = feature_dims(x, frozen(feature_axes), "feature_axes")
+    batch = _Batch(dims, *frozen((axis_name, axis_index_groups)))
+    return _checked(x, scale, bias, epsilon, mask, batch, features, dtype)[0]
 
 
 @dataclass(frozen=True)
@@ -73,6 +105,10 @@ class _Batch:
             x, count = jnp.where(mask, x, 0), self._count(mask, x)
         return self._across(x.sum(self.dims, keepdims=True)) / self._across(count)
 
+    def shares(self, parameter: jax.Array) -> bool:
+        """Whether the positions behind each statistic have one value of ``parameter``."""
+        return all(parameter.shape[dim] == 1 for dim in self.dims)
+
     def _count(self, mask: jax.Array, x: jax.Array) -> jax.Array:
         repeats = math.prod(x.shape[dim] for dim in self.dims if mask.shape[dim] == 1)
         return mask.sum(self.dims, "int32", keepdims=True).astype(x.real.dtype) * repeats
@@ -83,27 +119,24 @@ class _Batch:
         return lax.psum(x, self.axis_name, axis_index_groups=self.axis_index_groups)
 
 
-@partial(jax.jit, static_argnums=range(5, 9))
-def _batch_norm(
+@partial(jax.jit, static_argnums=(5, 6, 7))
+def _checked(
     x: jax.Array,
     scale: jax.Array | None,
     bias: jax.Array | None,
     epsilon: jax.Array,
     mask: jax.Array | None,
-    axis: Any,
-    axis_name: Hashable | None,
-    axis_index_groups: Any,
+    batch: _Batch,
+    features: tuple[int, ...],
     dtype: DTypeLike | None,
 ) -> Arrays:
-    features = feature_dims(x, axis)
-    dims = tuple(dim for dim in range(x.ndim) if dim not in features)
-    shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
+    shape = tuple(size if dim in features else 1 for dim, size in enumerate(x.shape))
     given = {name: p for name, p in (("scale", scale), ("bias", bias)) if p is not None}
     for name, parameter in given.items():
         if parameter.size != math.prod(shape):
             raise ValueError(
                 f"{name} has shape {parameter.shape}, but x of shape {x.shape} has "
-                f"{math.prod(shape)} features along axis {axis}. Pass one value for each."
+                f"{math.prod(shape)} features along axes {features}. Pass one value for each."
             )
     if mask is not None:
         mask = _as_mask(mask, x)
@@ -114,20 +147,19 @@ def _batch_norm(
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         x = x.astype(wide)
 
-    batch = _Batch(dims, axis_name, axis_index_groups)
     y, mean, variance = _normalize(batch, x, scale, bias, epsilon, mask)
-    return y.astype(promoted if dtype is None else dtype), mean.ravel(), variance.ravel()
+    return y.astype(promoted if dtype is None else dtype), mean, variance
 
 
-def feature_dims(x: jax.Array, axis: Any) -> tuple[int, ...]:
+def feature_dims(x: ArrayLike, axis: Any, name: str = "axis") -> tuple[int, ...]:
     """``axis``, which may be several, as positions in ``x``."""
-    axes = np.ravel(axis).tolist()
-    if not all(-x.ndim <= dim < x.ndim for dim in axes):
+    axes, rank = np.ravel(axis).tolist(), np.ndim(x)
+    if not all(-rank <= dim < rank for dim in axes):
         raise ValueError(
-            f"axis is {axis}, but x has shape {x.shape}. "
-            f"Pass an axis from {-x.ndim} to {x.ndim - 1}."
+            f"{name} is {axis}, but x has shape {np.shape(x)}. "
+            f"Pass an axis from {-rank} to {rank - 1}."
         )
-    return tuple({dim % x.ndim for dim in axes})
+    return tuple(sorted({dim % rank for dim in axes}))
 
 
 def _as_mask(mask: jax.Array, x: jax.Array) -> jax.Array:
@@ -151,39 +183,43 @@ def _normalize(
 ) -> Arrays:
     x = x.astype(scale.dtype)
     mean = batch.mean(x, mask)
-    centred = _centre_for_sum(x, mean, reader=0)
+    centred = x - respelled(mean, 0)
     variance = batch.mean(_inner(centred, centred), mask)
-    return (x - mean) * (lax.rsqrt(variance + epsilon) * scale) + bias, mean, variance
+    inverse = lax.rsqrt(variance + epsilon)
+    if batch.shares(scale):
+        return (x - mean) * (inverse * scale) + bias, mean, variance
+    return (x - mean) * inverse * scale + bias, mean, variance
 
 
 @_normalize.defjvp
 def _normalize_jvp(batch: _Batch, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
-    """Arranged so that its transpose is two reductions and one elementwise pass."""
+    """Arranged so that its transpose is a few reductions and one elementwise pass."""
     x, scale, _, epsilon, mask = primals
     y, mean, variance = _normalize(batch, *primals)
     inverse = lax.rsqrt(variance + epsilon)
 
-    def push_forward(x: jax.Array, dx: Any, dscale: Any, dbias: Any, depsilon: Any) -> Arrays:
+    def with_one_gain(x: jax.Array, dx: Any, dscale: Any, dbias: Any, depsilon: Any) -> Arrays:
         x, dx, gain = x.astype(mean.dtype), dx.astype(mean.dtype), inverse * scale
         dmean = batch.mean(dx, mask)
         dvariance = 2 * batch.mean(_inner(x - mean, dx), mask)
         dgain = inverse * dscale - gain * (inverse * inverse / 2) * (dvariance + depsilon)
-        dy = dx * gain + _centre_for_sum(x, mean, reader=1) * dgain + (dbias - dmean * gain)
+        dy = dx * gain + (x - respelled(mean, 1)) * dgain + (dbias - dmean * gain)
         return dy, dmean, dvariance
 
-    # Keep x, not the centred values. Inside shard_map, vmap can fail on a checkpoint.
-    per_shard = jax.sharding.get_abstract_mesh().manual_axes
-    linear = push_forward if per_shard else jax.checkpoint(push_forward, prevent_cse=False)
+    def with_many_gains(x: jax.Array, dx: Any, dscale: Any, dbias: Any, depsilon: Any) -> Arrays:
+        x = x.astype(mean.dtype)
+        centred = [x - respelled(mean, reader) for reader in (1, 2, 3)]
+        scaled = dx.astype(mean.dtype) * respelled(inverse, 1)
+        shift = batch.mean(scaled, mask)
+        spread = 2 * batch.mean(_inner(centred[0], scaled), mask)
+        stretch = inverse * inverse / 2 * (spread + inverse * depsilon)
+        dy = scaled * respelled(scale, 0) - shift * respelled(scale, 1)
+        dy -= stretch * centred[1] * respelled(scale, 2)
+        dy += dscale * respelled(inverse, 2) * centred[2] + dbias
+        return dy, shift / inverse, spread / inverse
+
+    linear = recomputing(with_one_gain if batch.shares(scale) else with_many_gains)
     return (y, mean, variance), linear(x, *tangents[:4])
-
-
-def _centre_for_sum(x: jax.Array, mean: jax.Array, reader: int) -> jax.Array:
-    """``x - mean``, spelled differently for each reader.
-
-    XLA's CPU reductions fuse only what nothing else reads, and would store a shared
-    subtraction. Where the mean is NaN, so is every result.
-    """
-    return x - jnp.where(jnp.isnan(mean), reader, mean)
 
 
 def _inner(a: jax.Array, b: jax.Array) -> jax.Array:

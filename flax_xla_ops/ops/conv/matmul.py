@@ -47,7 +47,11 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     if not problem.on_a_mesh:
         windows = lax.collapse(lax.collapse(windows, end), grouped, end)
     pixels = range(grouped, g.ndim - 1)
-    return _dot(windows, g, pixels, pixels, problem).reshape(*problem.window, problem.inputs, -1)
+    if grouped or problem.on_a_mesh or problem.taps * problem.inputs <= problem.outputs:
+        gradient = _dot(windows, g, pixels, pixels, problem)
+    else:  # XLA transposes the first operand as it goes, so that should be the smaller
+        gradient = lax.optimization_barrier(_dot(g, windows, pixels, pixels, problem)).T
+    return gradient.reshape(*problem.window, problem.inputs, -1)
 
 
 def _framed(x: jax.Array, frame: Frame, problem: Problem) -> jax.Array:

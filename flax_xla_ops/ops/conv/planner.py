@@ -32,12 +32,18 @@ class Plan(NamedTuple):
     reason: str
 
 
+_STOCK = Plan(NATIVE, "nothing is measured faster")
+_ONE_POSITION = Plan(MATRIX_PRODUCT, "the window is one position")
+_NO_OVERLAP = Plan(MATRIX_PRODUCT, "the windows do not overlap")
+_HOLES = "XLA would multiply by the holes in the input"
+
+
 def plan(problem: Problem) -> Plan:
     """The first rule that applies."""
     if problem.groups > 1:
         return _grouped(problem)
     if problem.taps == 1:
-        return Plan(MATRIX_PRODUCT, "the window is one position")
+        return _ONE_POSITION
     return _dense_on_a_mesh(problem) if problem.on_a_mesh else _dense(problem)
 
 
@@ -70,9 +76,9 @@ def _merging(then: Callable[[Problem], Plan], problem: Problem, neighbours: int)
 
 def _wide_groups(problem: Problem) -> Plan:
     if problem.taps == 1:
-        return Plan(MATRIX_PRODUCT, "the window is one position")
+        return _ONE_POSITION
     if _winograd_pays(problem, least_width=16):
-        return Plan(_chunked(WINOGRAD, problem), "wide 3x3 kernels need fewer products")
+        return _by_winograd(problem)
     return _group_by_group(problem)
 
 
@@ -87,23 +93,22 @@ def _dense_on_a_mesh(problem: Problem) -> Plan:
         method = MATRIX_PRODUCT if few_copies else SHIFTED_PRODUCTS
         return Plan(method, "this JAX's own convolution can be wrong on such a mesh")
     if len(problem.axes) > 2 and problem.input_is_dilated:
-        return Plan(MATRIX_PRODUCT, "XLA would multiply by the holes in the input")
+        return Plan(MATRIX_PRODUCT, _HOLES)
     return Plan(NATIVE, "XLA exchanges the least between devices")
 
 
 def _dense(problem: Problem) -> Plan:
     if len(problem.axes) > 2:
         if problem.input_is_dilated:
-            reason = "XLA would multiply by the holes in the input"
-            return Plan(_chunked(MATRIX_PRODUCT, problem), reason)
+            return Plan(_chunked(MATRIX_PRODUCT, problem), _HOLES)
         inner = plan(reductions.one_plane(problem))
         return Plan(reductions.plane_by_plane(inner.method), inner.reason)
     if problem.input_is_dilated:
         return _transposed(problem)
     if _winograd_pays(problem, least_width=24):
-        return Plan(_chunked(WINOGRAD, problem), "wide 3x3 kernels need fewer products")
+        return _by_winograd(problem)
     if _copies(problem) <= 1 and problem.inputs >= _VECTOR_WIDTH:
-        return Plan(MATRIX_PRODUCT, "the windows do not overlap")
+        return _NO_OVERLAP
     if _is_small_map(problem):
         return Plan(MATRIX_PRODUCT, "copying the windows costs little beside the kernel")
     wide = problem.outputs >= 128 and problem.inputs >= _VECTOR_WIDTH
@@ -112,17 +117,24 @@ def _dense(problem: Problem) -> Plan:
         if _bytes(problem, chunk * problem.taps * problem.inputs) <= _MOST_SCRATCH_BYTES:
             reason = "copying the windows costs less than transposing both operands"
             return Plan(_chunked(MATRIX_PRODUCT, problem), reason)
-    return Plan(NATIVE, "nothing is measured faster")
+    return _STOCK
 
 
 def _transposed(problem: Problem) -> Plan:
+    apart = all(axis.span <= axis.input_dilation for axis in problem.axes)
+    if apart and problem.taps > _VECTOR_WIDTH:  # XLA would multiply by the holes
+        return _NO_OVERLAP
     # XLA stores every tap's product for every input, then adds them up.
     inputs = problem.batch * math.prod(axis.size for axis in problem.axes)
     if _bytes(problem, inputs * problem.taps * problem.outputs) <= _MOST_SCRATCH_BYTES // 2:
-        return Plan(NATIVE, "nothing is measured faster")
-    if all(axis.span <= axis.input_dilation for axis in problem.axes):
-        return Plan(MATRIX_PRODUCT, "the windows do not overlap")
+        return _STOCK
+    if apart:
+        return _NO_OVERLAP
     return Plan(NATIVE_BY_PHASE, "XLA's own temporaries would not fit in the cache")
+
+
+def _by_winograd(problem: Problem) -> Plan:
+    return Plan(_chunked(WINOGRAD, problem), "wide 3x3 kernels need fewer products")
 
 
 def _winograd_pays(problem: Problem, least_width: int) -> bool:
