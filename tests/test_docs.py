@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import flax_xla_ops
-from flax_xla_ops import nnx, ops, spmd
+from flax_xla_ops import nnx
 
 ROOT = Path(__file__).parent.parent
 MODULES = [module.name for module in pkgutil.walk_packages(flax_xla_ops.__path__, "flax_xla_ops.")]
@@ -30,7 +30,7 @@ PAGES = [
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_docstring(example):
-    example.globs = {"jax": jax, "jnp": jnp, "nnx": nnx, "ops": ops, "spmd": spmd}
+    example.globs = {"jax": jax, "jnp": jnp, "nnx": nnx, **vars(flax_xla_ops)}
     assert doctest.DocTestRunner().run(example).failed == 0
 
 

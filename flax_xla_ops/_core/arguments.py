@@ -47,9 +47,20 @@ def per_axis(name: str, value: Any, rank: int, *, least: int = 1) -> tuple[int, 
     ):
         raise ValueError(
             f"{name} is {value!r}. Pass {rank} integers of at least {least}, "
-            "one for each spatial dimension."
+            "one for each dimension of the window."
         )
     return tuple(map(int, values))
+
+
+def dimension_list(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    """Returns ``value``, checked to name distinct dimensions of an array of ``rank``."""
+    valid = np.iterable(value) and all(isinstance(dim, int | np.integer) for dim in value)
+    if not valid or len(set(value)) != len(value) or not all(0 <= dim < rank for dim in value):
+        raise ValueError(
+            f"{name} is {value!r}, but the array has rank {rank}. "
+            f"Pass a list of distinct dimensions, each at least 0 and below {rank}."
+        )
+    return tuple(map(int, value))
 
 
 def padding_pairs(padding: Any, rank: int, names: tuple[str, ...]) -> str | Pairs:

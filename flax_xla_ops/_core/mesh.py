@@ -1,6 +1,7 @@
 """Which mesh is in force, and how a ``PartitionSpec`` reads on it."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -60,3 +61,39 @@ def replicate_unplaced(*operands: jax.Array) -> list[jax.Array]:
         else x
         for x in operands
     ]
+
+
+def varying_axes(*values: Any) -> frozenset[str]:
+    """The ``shard_map`` axes along which any of these arrays or types differs by device."""
+    types = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in values)
+    return frozenset[str]().union(*(t.manual_axis_type.varying for t in types))
+
+
+def vary_alike(values: Sequence[Any], also: Iterable[str] = ()) -> list[jax.Array]:
+    """Types each of ``values`` as varying wherever any of them does."""
+    union = varying_axes(*values).union(also)
+    missing = [tuple(union - varying_axes(x)) for x in values]
+    pairs = zip(values, missing, strict=True)
+    return [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in pairs]
+
+
+def inherited_spec(x: Any, shape: Sequence[int], dims: Iterable[int] | None = None) -> jax.P:
+    """The Explicit split of type ``x``'s ``dims``, wherever it divides the new ``shape``."""
+    mesh, spec = x.sharding.mesh, x.sharding.spec
+    entries = [spec[dim] for dim in (range(x.ndim) if dims is None else dims)]
+    pairs = zip(entries, shape, strict=True)
+    return jax.P(*(e if e is None or n % device_count(mesh, e) == 0 else None for e, n in pairs))
+
+
+def left_to_xla(run: Callable[..., Any], operands: Any, out_specs: Any) -> Any:
+    """``run(*operands)``, partitioned by XLA if Explicit axes split any operand.
+
+    Slices, sorts and scatters refuse an Explicit axis that XLA itself can partition.
+    """
+    leaves = jax.tree.leaves(operands)
+    if not any(entry for x in leaves for entry in jax.typeof(x).sharding.spec):
+        return run(*operands)
+    mesh = mesh_in_force(*leaves)
+    with jax.sharding.use_abstract_mesh(mesh):
+        on_auto_axes = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=out_specs)
+        return on_auto_axes(*operands)

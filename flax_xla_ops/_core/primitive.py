@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from flax_xla_ops._core.lowering import Algorithm, Lanes, lowering_rule
+from flax_xla_ops._core.mesh import vary_alike
 
 
 def define(
@@ -54,13 +54,7 @@ def define(
 
 def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
     """Applies ``primitive``, making its operands vary alike under ``shard_map``."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    union = frozenset[str]().union(*varying)
-    aligned = [
-        x if own == union else lax.pcast(x, tuple(union - own), to="varying")
-        for x, own in zip(operands, varying, strict=True)
-    ]
-    return primitive.bind(*aligned, **params)
+    return primitive.bind(*vary_alike(operands), **params)
 
 
 def def_transposes(forward: Primitive, backward: Primitive) -> None:
@@ -94,6 +88,13 @@ def _linear_transpose(
     return [result, *[None] * len(indices)]
 
 
+def batch_first(x: jax.Array, dim: int | None, axis: Any) -> jax.Array:
+    """In a batching rule, moves ``vmap``'s dimension to the front, or adds it there."""
+    if dim is None:
+        return batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
+    return jnp.moveaxis(x, dim, 0)
+
+
 def def_leading_batch(primitive: Primitive) -> None:
     """Gives ``vmap`` to a primitive that takes any number of leading dimensions."""
 
@@ -102,12 +103,7 @@ def def_leading_batch(primitive: Primitive) -> None:
     ) -> tuple[jax.Array, int | None]:
         if all(dim is None for dim in dims):
             return primitive.bind(*operands, **params), None
-        leading = [
-            jnp.moveaxis(x, dim, 0)
-            if dim is not None
-            else batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
-            for x, dim in zip(operands, dims, strict=True)
-        ]
+        leading = [batch_first(x, dim, axis) for x, dim in zip(operands, dims, strict=True)]
         return bind(primitive, *leading, **params), 0
 
     batching.fancy_primitive_batchers[primitive] = rule

@@ -18,6 +18,23 @@ from flax_xla_ops._core.lowering import Algorithm, Lanes
 from flax_xla_ops._core.primitive import define
 
 
+def swapping(
+    stock: Primitive, replacement: Callable[..., Any], code: Callable[..., Any], *arguments: Any
+) -> Any:
+    """``code(*arguments)``, calling ``replacement`` wherever it binds ``stock`` directly."""
+    traced, shapes = jax.make_jaxpr(code, return_shape=True)(*arguments)
+    stand_in = Primitive(stock.name)
+    stand_in.multiple_results = stock.multiple_results
+    stand_in.bind = replacement  # type: ignore[method-assign]
+    equations = [
+        eqn.replace(primitive=stand_in) if eqn.primitive is stock else eqn
+        for eqn in traced.jaxpr.eqns
+    ]
+    swapped = traced.jaxpr.replace(eqns=equations)
+    results = jax.core.eval_jaxpr(swapped, traced.consts, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
 class BilinearTwin:
     """The twin of a primitive that is linear in each of its two operands.
 
@@ -44,17 +61,9 @@ class BilinearTwin:
     def call(
         self, stock_code: Callable[..., Any], *operands: jax.Array, mapped: bool = False
     ) -> jax.Array:
-        """Calls ``stock_code``, which returns one array, with the twin swapped in."""
-        traced = jax.make_jaxpr(stock_code)(*operands)
-        equations = [
-            eqn.replace(primitive=self.primitive, params=eqn.params | {"mapped": mapped})
-            if eqn.primitive is self._stock
-            else eqn
-            for eqn in traced.jaxpr.eqns
-        ]
-        swapped = traced.jaxpr.replace(eqns=equations)
-        (result,) = jax.core.eval_jaxpr(swapped, traced.consts, *operands)
-        return result
+        """Calls ``stock_code`` with the twin swapped in."""
+        twin = partial(self.primitive.bind, mapped=mapped)
+        return swapping(self._stock, twin, stock_code, *operands)
 
     def _bind_stock(self, *operands: jax.Array, mapped: bool, **params: Any) -> jax.Array:
         return self._stock.bind(*operands, **params)
@@ -75,7 +84,7 @@ class BilinearTwin:
             def apply(x: jax.Array) -> jax.Array:
                 return self._bind_stock(*((x, known) if by_lhs else (known, x)), **params)
 
-            return jax.linear_transpose(apply, linear.aval)(cotangent)
+            return jax.linear_transpose(apply, linear.aval)(cotangent)[0]
 
         result = self.call(transposed, cotangent, known, mapped=params["mapped"])
         return (result, None) if by_lhs else (None, result)

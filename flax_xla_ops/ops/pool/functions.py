@@ -1,6 +1,6 @@
 """``max_pool``, ``min_pool`` and ``avg_pool``."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -114,8 +114,7 @@ def _extreme_pool(x: jax.Array, window: Any, largest: bool, return_indices: bool
     if jnp.iscomplexobj(x):
         raise TypeError(f"inputs has dtype {x.dtype}, which has no order. Pool jnp.abs(inputs).")
     axes = _axes(x, *window)
-    run = extreme_p.bind if _is_tunable(x, axes) else kernels.extreme_by_lax
-    y = run(x, axes=axes, largest=largest)
+    y = window_extremes(x, axes, largest)
     if not return_indices:
         return y
     return y, _flat_indices(winning_taps(x, axes, largest, nan_wins=True), axes)
@@ -126,8 +125,7 @@ def _avg_pool(x: jax.Array, window: Any, count_include_pad: bool) -> jax.Array:
     axes = _axes(x, *window)
     inexact = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
     wide = inexact if inexact.itemsize >= 4 else jnp.dtype("float32")
-    run = collect_p.bind if _is_tunable(x, axes) else kernels.collect_by_lax
-    total = run(x.astype(wide), axes=axes)
+    total = window_sums(x.astype(wide), axes)
     if count_include_pad:
         return (total / tap_count(axes)).astype(inexact)
     # A window's count is the product of its counts along each axis.
@@ -152,9 +150,22 @@ def _axes(x: jax.Array, window_shape: Any, strides: Any, padding: Any, dilation:
     spans = list(map(dilated, window, dilation))
     pairs = resolve_padding(padding_pairs(padding, rank, PADDINGS), sizes, spans, strides)
     check_window_fits(f"window_shape {window}", sizes, spans, pairs)
-    axes = map(Axis.padded, sizes, window, pairs, strides, dilation)
-    # A lone window has no stride. Calling it a tile makes its gradient one broadcast.
+    return pooling_axes(map(Axis.padded, sizes, window, pairs, strides, dilation))
+
+
+def pooling_axes(axes: Iterable[Axis]) -> Axes:
+    """A lone window has no stride. Calling it a tile makes its gradient one broadcast."""
     return tuple(replace(axis, stride=axis.span) if axis.out == 1 else axis for axis in axes)
+
+
+def window_extremes(x: jax.Array, axes: Axes, largest: bool) -> jax.Array:
+    run = extreme_p.bind if _is_tunable(x, axes) else kernels.extreme_by_lax
+    return run(x, axes=axes, largest=largest)
+
+
+def window_sums(x: jax.Array, axes: Axes) -> jax.Array:
+    run = collect_p.bind if _is_tunable(x, axes) else kernels.collect_by_lax
+    return run(x, axes=axes)
 
 
 def _is_tunable(x: jax.Array, axes: Axes) -> bool:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from flax_xla_ops._core.dtypes import widened
 from flax_xla_ops._core.fusion import fold, materialize
 from flax_xla_ops._core.mesh import WHOLE, Split
 from flax_xla_ops.ops.windows.axis import Axes, tap_count
@@ -77,7 +78,7 @@ def collect(x: jax.Array, *winners: jax.Array, axes: Axes, split: Split) -> jax.
     if not winners and _suits_xla(axes):
         return collect_by_lax(x, axes=axes)
     frame = Frame.of(axes, split)
-    wide = _widened(x)
+    wide = widened(x)
     chosen = [frame.outputs(numbers) for numbers in winners]
 
     def term(number: jax.Array, value: jax.Array) -> jax.Array:
@@ -90,7 +91,7 @@ def collect(x: jax.Array, *winners: jax.Array, axes: Axes, split: Split) -> jax.
 def spread(g: jax.Array, *winners: jax.Array, axes: Axes, split: Split) -> jax.Array:
     """The transpose of ``collect``. Each input looks at the windows that hold it."""
     frame = Frame.of(tuple(axis.transposed() for axis in axes), split)
-    framed = [materialize(frame.inputs(x)) for x in (_widened(g), *winners)]
+    framed = [materialize(frame.inputs(x)) for x in (widened(g), *winners)]
     numbers = jnp.flip(_numbers(axes))
     return frame.restore(sum_over_taps(_if_won, numbers, framed, frame.axes)).astype(g.dtype)
 
@@ -136,10 +137,6 @@ def _if_won(number: jax.Array, value: jax.Array, *winners: jax.Array) -> jax.Arr
 def _numbers(axes: Axes) -> jax.Array:
     numbers = np.arange(tap_count(axes)).astype(tap_dtype(axes))
     return jnp.asarray(numbers.reshape(*(axis.window for axis in axes), 1))
-
-
-def _widened(x: jax.Array) -> jax.Array:
-    return x.astype("float32") if x.dtype.itemsize < 4 else x
 
 
 def _stored(framed: jax.Array, x: jax.Array) -> jax.Array:

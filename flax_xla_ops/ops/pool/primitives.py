@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from flax_xla_ops._core.lowering import Lane
-from flax_xla_ops._core.mesh import device_count
+from flax_xla_ops._core.mesh import inherited_spec
 from flax_xla_ops._core.primitive import bind, def_leading_batch, def_transposes, define
 from flax_xla_ops.ops.pool import kernels
 from flax_xla_ops.ops.windows.axis import Axes
@@ -22,13 +22,8 @@ from flax_xla_ops.ops.windows.axis import Axes
 def _resized(x: Any, sizes: Sequence[int]) -> Any:
     """``x``'s type with other spatial sizes, still split wherever they divide."""
     shape = (*x.shape[: -1 - len(sizes)], *sizes, x.shape[-1])
-    mesh, spec = x.sharding.mesh, x.sharding.spec
-
-    kept = [
-        entry if entry is None or size % device_count(mesh, entry) == 0 else None
-        for entry, size in zip(spec, shape, strict=True)
-    ]
-    return x.update(shape=shape, sharding=jax.NamedSharding(mesh, jax.P(*kept)))
+    sharding = jax.NamedSharding(x.sharding.mesh, inherited_spec(x, shape))
+    return x.update(shape=shape, sharding=sharding)
 
 
 def _pooled_type(x: Any, *_: Any, axes: Axes, **__: Any) -> Any:

@@ -1,0 +1,90 @@
+"""Users' functions on scalars (reducers, comparators), as arguments for jitted code."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, Primitive, primitives
+from jax.interpreters import partial_eval
+
+from flax_xla_ops._core.mesh import vary_alike, varying_axes
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ScalarFunction:
+    """A traced function. What it closes over are its leaves, and so get gradients."""
+
+    closed_over: list[Any]
+    jaxpr: Jaxpr = field(metadata={"static": True})
+
+    @classmethod
+    def trace(cls, function: Callable[..., Any], *examples: Any) -> "ScalarFunction":
+        """Traces ``function`` on scalars of the types of ``examples``, which are pytrees."""
+        traced = jax.make_jaxpr(function)(*jax.tree.map(_scalar_type, examples))
+        if varying_axes(*traced.consts) - varying_axes(*jax.tree.leaves(examples)):
+            # Its results will meet its arguments, so both must vary as its closure does.
+            leaves, structure = jax.tree.flatten(examples)
+            varied = vary_alike(leaves, varying_axes(*traced.consts))
+            return cls.trace(function, *jax.tree.unflatten(structure, varied))
+        return cls(list(traced.consts), traced.jaxpr)
+
+    @classmethod
+    def trace_predicate(
+        cls, name: str, function: Callable[..., Any], *examples: Any
+    ) -> "ScalarFunction":
+        """``trace``, for the argument called ``name``, which must return one boolean."""
+        traced = cls.trace(function, *examples)
+        if [(kind.shape, kind.dtype) for kind in traced.result_types] != [((), bool)]:
+            found = ", ".join(kind.str_short() for kind in traced.result_types) or "nothing"
+            raise TypeError(f"{name} returns {found}. It must return one boolean scalar.")
+        return traced
+
+    @property
+    def argument_types(self) -> list[Any]:
+        return [var.aval for var in self.jaxpr.invars]
+
+    @property
+    def result_types(self) -> list[Any]:
+        return [var.aval for var in self.jaxpr.outvars]
+
+    @property
+    def primitive(self) -> Primitive | None:
+        """The primitive that it is, if it does nothing but apply one to its arguments."""
+        jaxpr = self.jaxpr
+        while len(jaxpr.eqns) == 1 and not jaxpr.constvars:
+            (eqn,) = jaxpr.eqns
+            if (list(eqn.invars), list(eqn.outvars)) != (list(jaxpr.invars), list(jaxpr.outvars)):
+                break
+            if eqn.primitive is not primitives.jit_p:
+                return eqn.primitive
+            jaxpr = eqn.params["jaxpr"].jaxpr
+        return None
+
+    @property
+    def reads(self) -> list[bool]:
+        """Which arguments its results depend on."""
+        return partial_eval.dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars))[1]
+
+    def typed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
+        """Types ``values`` as varying over the ``shard_map`` axes that its arguments do."""
+        return vary_alike(values, varying_axes(*self.argument_types))
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        """Applies it elementwise to arrays of one shape, and returns its results flat."""
+
+        def apply(*scalars: jax.Array) -> list[jax.Array]:
+            results = jax.core.eval_jaxpr(self.jaxpr, self.closed_over, *scalars)
+            return self.typed([jnp.asarray(result) for result in results])
+
+        for _ in range(arrays[0].ndim):
+            apply = jax.vmap(apply)
+        return apply(*self.typed(arrays))
+
+
+def _scalar_type(x: jax.Array) -> Any:
+    kind = jax.typeof(x)
+    whole = jax.NamedSharding(kind.sharding.mesh, jax.P())
+    return kind.update(shape=(), sharding=whole, weak_type=False)

@@ -1,0 +1,91 @@
+"""Visits the states of a loop last to first, keeping a fixed number of them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flax_xla_ops._core.mesh import vary_alike, varying_axes
+from flax_xla_ops.ops.loops.schedule import next_stride
+from flax_xla_ops.ops.slices import dynamic_update_slice
+
+State = list[jax.Array]
+Carry = TypeVar("Carry")
+
+
+def fold_backwards(
+    visit: Callable[[jax.Array, State, Carry], Carry],
+    carry: Carry,
+    step: Callable[[State], State],
+    first: State,
+    count: jax.Array,
+    checkpoints: int,
+    while_loop: Callable[..., Any],
+) -> Carry:
+    """Calls ``visit(running, state, carry)`` on the state before each of ``count`` steps.
+
+    Under ``vmap`` or ``shard_map`` all lanes follow the longest one's schedule. A lane
+    that has ended sees its last state again, with ``running`` false.
+
+    ``while_loop`` runs the loops, so that they can be differentiated in turn.
+    """
+
+    def advance(position_and_state: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+        position, state = position_and_state
+        return position + 1, kept_if(position + 1 < count, step(state), state)
+
+    def add_checkpoint(end: jax.Array, stack: Any) -> Any:
+        top, positions, states = stack
+        goal = positions[top] + next_stride(end - positions[top], checkpoints - top, checkpoints)
+        start = positions[top], [_read(saved, top) for saved in states]
+        _, state = while_loop(lambda at: at[0] < goal, advance, start)
+        states = [_written(saved, top + 1, x) for saved, x in zip(states, state, strict=True)]
+        return top + 1, _written(positions, top + 1, goal), states
+
+    def reverse_one_step(progress: Any) -> Any:
+        end, stack, carry = progress
+        top, positions, states = while_loop(
+            lambda stack: stack[1][stack[0]] < end - 1,
+            lambda stack: add_checkpoint(end, stack),
+            stack,
+        )
+        carry = visit(end <= count, [_read(saved, top) for saved in states], carry)
+        return end - 1, (top - 1, positions, states), carry
+
+    # One more place holds the state that is being visited.
+    states = [lax.broadcast(x, [checkpoints + 1]) for x in first]
+    stack = jnp.int32(0), jnp.zeros(checkpoints + 1, "int32"), states
+    progress = _longest(count), stack, carry
+    return while_loop(lambda progress: progress[0] > 0, reverse_one_step, progress)[2]
+
+
+def kept_if(keep: jax.Array, new: State, old: State) -> State:
+    """``new`` in the lanes where ``keep`` holds. A value that lanes share is always new."""
+    return [
+        lax.select(*vary_alike([keep, a, b])) if varying_axes(keep) <= varying_axes(a) else a
+        for a, b in zip(new, old, strict=True)
+    ]
+
+
+def _read(saved: jax.Array, place: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(saved, place, keepdims=False, allow_negative_indices=False)
+
+
+def _written(saved: jax.Array, place: jax.Array, x: jax.Array) -> jax.Array:
+    return dynamic_update_slice(saved, x[None], [place, *[jnp.int32(0)] * x.ndim])
+
+
+def _longest(count: jax.Array) -> jax.Array:
+    return lax.pmax(_most_under_vmap(count), tuple(varying_axes(count)))
+
+
+@jax.custom_batching.custom_vmap
+def _most_under_vmap(count: jax.Array) -> jax.Array:
+    return count
+
+
+@_most_under_vmap.def_vmap
+def _most_of_lanes(_size: int, _batched: Any, counts: jax.Array) -> tuple[jax.Array, bool]:
+    return _most_under_vmap(counts.max(initial=0)), False

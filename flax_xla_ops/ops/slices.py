@@ -1,0 +1,127 @@
+"""``dynamic_slice`` and ``dynamic_update_slice``."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives
+from jax.typing import ArrayLike
+
+from flax_xla_ops._core.arguments import frozen
+from flax_xla_ops._core.fusion import snapshot
+from flax_xla_ops._core.linear import linear_map
+from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops._core.twin import swapping
+
+
+def dynamic_slice(
+    operand: ArrayLike,
+    start_indices: jax.Array | Sequence[ArrayLike],
+    slice_sizes: Sequence[int],
+    *,
+    allow_negative_indices: bool | Sequence[bool] = True,
+) -> jax.Array:
+    """A slice at traced starts, which are clamped so that it fits, as in ``lax``.
+
+    A clamped slice keeps its gradient under ``vmap``, where lax drops it.
+    """
+    return _slice(operand, start_indices, *frozen((slice_sizes, allow_negative_indices)))
+
+
+def dynamic_update_slice(
+    operand: ArrayLike,
+    update: ArrayLike,
+    start_indices: jax.Array | Sequence[ArrayLike],
+    *,
+    allow_negative_indices: bool | Sequence[bool] = True,
+) -> jax.Array:
+    """``operand``, with ``update`` written at ``start_indices``, as in ``lax``.
+
+    Inside a loop its gradient costs as much as the update, where lax's copies the whole
+    array at each step. The update may overlap the array that it is written to.
+
+    Example:
+        >>> x = jnp.arange(4)
+        >>> print(ops.dynamic_update_slice(x, x[:-1], (1,)))
+        [0 0 1 2]
+    """
+    return _update(operand, update, start_indices, frozen(allow_negative_indices))
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _slice(operand: jax.Array, start_indices: Any, sizes: Any, negative: Any) -> jax.Array:
+    def read(operand: jax.Array, *starts: jax.Array, slice_sizes: Any) -> jax.Array:
+        return _read(operand, _clamped(starts, operand.shape, slice_sizes), slice_sizes)
+
+    stock = partial(lax.dynamic_slice, slice_sizes=sizes, allow_negative_indices=negative)
+    run = partial(swapping, primitives.dynamic_slice_p, read, stock)
+    kind = jax.typeof(operand)
+    spec = inherited_spec(kind, sizes) if len(sizes) == kind.ndim else jax.P()
+    return left_to_xla(run, (operand, start_indices), spec)
+
+
+@partial(jax.jit, static_argnums=3)
+def _update(operand: jax.Array, update: jax.Array, start_indices: Any, negative: Any) -> jax.Array:
+    def write(operand: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
+        return _write(operand, update, *_clamped(starts, operand.shape, update.shape))
+
+    stock = partial(lax.dynamic_update_slice, allow_negative_indices=negative)
+    run = partial(swapping, primitives.dynamic_update_slice_p, write, stock)
+    return left_to_xla(run, (operand, update, start_indices), jax.typeof(operand).sharding.spec)
+
+
+@jax.custom_jvp
+def _write(operand: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
+    # XLA would compute the update as it writes, from elements that it has overwritten.
+    return _put(operand, snapshot(update)[1], starts)
+
+
+@_write.defjvp
+def _write_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def backward(starts: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[jax.Array]:
+        (whole,) = cotangents
+        return _exchange(starts, [whole, jnp.zeros_like(whole, shape=shape)])
+
+    def forward(starts: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [_write(*arrays, *starts)]
+
+    shape = primals[1].shape
+    return _write(*primals), linear_map(forward, backward, primals[2:], tangents[:2])[0]
+
+
+@jax.custom_jvp
+def _exchange(starts: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Writes a part and returns what it replaces. This is its own transpose."""
+    whole, part = arrays
+    never, old = snapshot(_read(whole, starts, part.shape))
+    # Unless the write waits for the read, XLA copies the whole array to keep them apart.
+    return [_write(whole, lax.select(never, old, part), *starts), old]
+
+
+@_exchange.defjvp
+def _exchange_jvp(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+    def backward(starts: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[jax.Array]:
+        given = next(x for x in cotangents if x is not None)
+        pairs = zip(cotangents, shapes, strict=True)
+        return _exchange(
+            starts, [jnp.zeros_like(given, shape=s) if x is None else x for x, s in pairs]
+        )
+
+    shapes = [x.shape for x in primals[1]]
+    return _exchange(*primals), linear_map(_exchange, backward, primals[0], tangents[1])
+
+
+def _clamped(starts: Sequence[jax.Array], shape: Any, sizes: Any) -> list[jax.Array]:
+    """XLA clamps too, but not once it has partitioned the op, nor in a gather's gradient."""
+    clamped = []
+    for start, length, size in zip(starts, shape, sizes, strict=True):
+        wide = start.astype("int32") if start.dtype.itemsize < 4 else start
+        clamped.append(jnp.clip(wide, 0, length - size))
+    return clamped
+
+
+_read = partial(lax.dynamic_slice, allow_negative_indices=False)
+_put = partial(lax.dynamic_update_slice, allow_negative_indices=False)

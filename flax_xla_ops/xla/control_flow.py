@@ -1,0 +1,91 @@
+"""Conditionals and loops. Values that their functions close over get gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from flax_xla_ops import ops
+from flax_xla_ops.xla import _arguments as check
+from flax_xla_ops.xla._export import blaming, xla_op
+from flax_xla_ops.xla._functions import Function, adapted, as_list
+
+
+@xla_op
+def xla_if(
+    cond: ArrayLike,
+    inputs: Sequence[ArrayLike],
+    then_branch: Callable[..., Any],
+    else_branch: Callable[..., Any],
+    Tout: Sequence[DTypeLike],
+    name: str | None = None,
+) -> list[jax.Array]:
+    """Calls one branch on ``*inputs``. Both return arrays of the dtypes ``Tout``."""
+    holds = check.scalar("cond", check.array("cond", cond, "booleans"))
+    given = (check.dtype_of("Tout", dtype) for dtype in check.listed("Tout", Tout))
+    dtypes = tuple(map(jax.dtypes.canonicalize_dtype, given))
+    then = adapted("then_branch", then_branch, _branch, dtypes)
+    otherwise = adapted("else_branch", else_branch, _branch, dtypes)
+    arrays = check.array_list("inputs", inputs)
+    with blaming("with then_branch and else_branch"):
+        return lax.cond(holds, then, otherwise, arrays)
+
+
+@xla_op
+def xla_while(
+    input: Sequence[ArrayLike],
+    cond: Callable[..., Any],
+    body: Callable[..., Any],
+    name: str | None = None,
+) -> list[jax.Array]:
+    """``ops.while_loop``, with functions that take ``*input``.
+
+    A scalar condition holds when it is not zero, and an array when it is not empty.
+
+    Example:
+        >>> power = lambda x: xla_while([x], lambda x: x < 10, lambda x: x * x)[0]
+        >>> print(*jax.value_and_grad(power)(2.0))
+        16.0 32.0
+    """
+    state = check.array_list("input", input)
+    return ops.while_loop(adapted("cond", cond, _holds), adapted("body", body, _step), state)
+
+
+@xla_op
+def xla_optimization_barrier(
+    input: Sequence[ArrayLike], name: str | None = None
+) -> list[jax.Array]:
+    """The same arrays. XLA moves no computation across it."""
+    return lax.optimization_barrier(check.array_list("input", input))
+
+
+def _branch(branch: Function, dtypes: Sequence[np.dtype], inputs: list[Any]) -> list[jax.Array]:
+    return _typed(branch(*inputs), dtypes, "Tout")
+
+
+def _step(body: Function, state: list[jax.Array]) -> list[jax.Array]:
+    results = _typed(body(*state), [x.dtype for x in state], "input")
+    for index, pair in enumerate(zip(state, results, strict=True)):
+        check.one_shape(dict(zip((f"input[{index}]", f"result {index}"), pair, strict=True)))
+    return results
+
+
+def _typed(returned: Any, dtypes: Sequence[np.dtype], source: str) -> list[jax.Array]:
+    results = as_list(returned)
+    if len(results) != len(dtypes):
+        raise ValueError(f"it returns {len(results)} arrays, but {source} has {len(dtypes)}.")
+    return [
+        check.of_dtype(f"result {index}", x, dtype, f"as in {source}")
+        for index, (x, dtype) in enumerate(zip(results, dtypes, strict=True))
+    ]
+
+
+def _holds(cond: Function, state: list[jax.Array]) -> Any:
+    results = as_list(cond(*state))
+    if len(results) != 1:
+        raise ValueError(f"it returns {len(results)} arrays. Return one boolean scalar.")
+    result = check.array("its result", results[0])
+    return result.size != 0 if result.ndim else result.astype(bool)

@@ -1,0 +1,192 @@
+"""Ops that move data: slices, padding, gather, scatter, split and concat."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from flax_xla_ops import ops
+from flax_xla_ops._core.dtypes import read_summing_wide
+from flax_xla_ops.ops.padding import padded
+from flax_xla_ops.ops.windows.axis import dilated, is_static
+from flax_xla_ops.xla import _arguments as check
+from flax_xla_ops.xla._dimension_numbers import indexing_numbers
+from flax_xla_ops.xla._export import xla_op
+from flax_xla_ops.xla._functions import adapted
+
+
+@xla_op
+def xla_dynamic_slice(
+    input: ArrayLike, start_indices: Any, size_indices: Any, name: str | None = None
+) -> jax.Array:
+    """A slice at traced starts, which are clamped so that it fits. A negative one becomes 0.
+
+    Example:
+        >>> print(xla_dynamic_slice(jnp.arange(5), [-2], [2]))
+        [0 1]
+    """
+    x = check.array("input", input)
+    sizes = check.constant("size_indices", size_indices, [x.ndim], least=0)
+    _check_within(f"size_indices is {list(sizes)}", sizes, x)
+    starts = _starts("start_indices", start_indices, x)
+    return ops.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+
+
+@xla_op
+def xla_dynamic_update_slice(
+    input: ArrayLike, update: ArrayLike, indices: Any, name: str | None = None
+) -> jax.Array:
+    """``input`` with ``update`` written at ``indices``, clamped as in ``xla_dynamic_slice``."""
+    x, update = check.alike({"input": input, "update": update})
+    _check_within(f"update has shape {update.shape}", update.shape, x)
+    starts = _starts("indices", indices, x)
+    return ops.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
+
+
+@xla_op
+def xla_pad(
+    input: ArrayLike,
+    padding_value: ArrayLike,
+    padding_low: Any,
+    padding_high: Any,
+    padding_interior: Any,
+    name: str | None = None,
+) -> jax.Array:
+    """Pads between the elements, and then at the edges. Negative edges crop."""
+    x, value = check.alike({"input": input, "padding_value": padding_value})
+    low = check.constant("padding_low", padding_low, [x.ndim])
+    high = check.constant("padding_high", padding_high, [x.ndim])
+    interior = check.constant("padding_interior", padding_interior, [x.ndim], least=0)
+    edges = tuple(zip(low, high, interior, strict=True))
+    shape = [dilated(n, gap + 1) + a + b for n, (a, b, gap) in zip(x.shape, edges, strict=True)]
+    if any(is_static(size) and size < 0 for size in shape):
+        raise ValueError(
+            f"padding_low is {list(low)} and padding_high {list(high)}, which leave an input "
+            f"of shape {x.shape} with shape {tuple(shape)}. Crop less."
+        )
+    return padded(x, check.scalar("padding_value", value), edges)
+
+
+@xla_op
+def xla_gather(
+    operand: ArrayLike,
+    start_indices: Any,
+    slice_sizes: Any,
+    dimension_numbers: Any,
+    indices_are_sorted: bool,
+    name: str | None = None,
+) -> jax.Array:
+    """``lax.gather`` with clamped starts, and index vectors along any dimension."""
+    x, given = check.array("operand", operand), check.indices("start_indices", start_indices)
+    sizes = check.constant("slice_sizes", slice_sizes, [x.ndim], least=0)
+    numbers, starts = indexing_numbers(dimension_numbers, given, lax.GatherDimensionNumbers)
+    is_sorted = check.flag("indices_are_sorted", indices_are_sorted)
+    with check.fitting(
+        operand=x, start_indices=given, slice_sizes=sizes, dimension_numbers=numbers
+    ):
+        return _gather(x, starts, numbers, sizes, is_sorted)
+
+
+@xla_op
+def xla_scatter(
+    operand: ArrayLike,
+    scatter_indices: Any,
+    updates: ArrayLike,
+    update_computation: Callable[[Any, Any], Any],
+    dimension_numbers: Any,
+    indices_are_sorted: bool,
+    name: str | None = None,
+) -> jax.Array:
+    """``ops.scatter``. A window that is not wholly inside is dropped."""
+    x, updates = check.alike({"operand": operand, "updates": updates})
+    given = check.indices("scatter_indices", scatter_indices)
+    numbers, starts = indexing_numbers(dimension_numbers, given, lax.ScatterDimensionNumbers)
+    combine = adapted("update_computation", update_computation)
+    is_sorted = check.flag("indices_are_sorted", indices_are_sorted)
+    with check.fitting(
+        operand=x, scatter_indices=given, updates=updates, dimension_numbers=numbers
+    ):
+        return ops.scatter(x, starts, updates, combine, numbers, indices_are_sorted=is_sorted)
+
+
+@xla_op
+def xla_split_nd(
+    input: ArrayLike, N: int, num_splits: Any, paddings: Any = (), name: str | None = None
+) -> list[jax.Array]:
+    """Adds ``paddings`` zeros to the end of each dimension, and cuts it into equal pieces.
+
+    Returns the ``N = prod(num_splits)`` pieces in row-major order.
+    """
+    x = check.array("input", input)
+    counts, extra = _grid("num_splits", num_splits, paddings, x.ndim)
+    if check.constant("N", N, []) != math.prod(counts):
+        raise ValueError(
+            f"N is {N}, but num_splits {list(counts)} makes {math.prod(counts)} pieces."
+        )
+    if any((size + more) % n for size, more, n in zip(x.shape, extra, counts, strict=True)):
+        raise ValueError(
+            f"num_splits is {list(counts)}, which does not divide an input of shape {x.shape} "
+            f"with paddings {list(extra)}. Pad each dimension to a multiple."
+        )
+    pieces = [lax.pad(x, x.dtype.type(0), [(0, more, 0) for more in extra])]
+    for dim, count in enumerate(counts):
+        pieces = [part for piece in pieces for part in jnp.split(piece, count, dim)]
+    return pieces
+
+
+@xla_op
+def xla_concat_nd(
+    inputs: Sequence[ArrayLike], num_concats: Any, paddings: Any = (), name: str | None = None
+) -> jax.Array:
+    """The inverse of ``xla_split_nd``."""
+    named = check.numbered("inputs", inputs)
+    pieces = check.alike(named)
+    shape = check.one_shape(dict(zip(named, pieces, strict=True)))
+    counts, extra = _grid("num_concats", num_concats, paddings, len(shape))
+    if len(pieces) != math.prod(counts):
+        raise ValueError(
+            f"inputs has {len(pieces)} pieces, but num_concats {list(counts)} "
+            f"needs {math.prod(counts)}."
+        )
+    for dim, count in reversed(list(enumerate(counts))):
+        pieces = [lax.concatenate(pieces[i : i + count], dim) for i in range(0, len(pieces), count)]
+    (whole,) = pieces
+    _check_within(f"paddings is {list(extra)}", extra, whole)
+    return whole[tuple(slice(size - more) for size, more in zip(whole.shape, extra, strict=True))]
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _gather(x: jax.Array, starts: jax.Array, numbers: Any, sizes: Any, is_sorted: bool) -> Any:
+    # In its default mode lax gives a clamped slice no gradient.
+    options = {"slice_sizes": sizes, "indices_are_sorted": is_sorted, "mode": "clip"}
+    return read_summing_wide(partial(lax.gather, dimension_numbers=numbers, **options), x, starts)
+
+
+def _starts(name: str, value: Any, x: jax.Array) -> jax.Array:
+    starts = check.indices(name, value)
+    if starts.shape != (x.ndim,):
+        raise ValueError(
+            f"{name} has shape {starts.shape}, but input has shape {x.shape}. "
+            f"Pass a vector of {x.ndim} integers."
+        )
+    return starts
+
+
+def _check_within(subject: str, sizes: Sequence[int], x: jax.Array) -> None:
+    pairs = itertools.zip_longest(sizes, x.shape)
+    if len(sizes) != x.ndim or any(is_static(a, b) and a > b for a, b in pairs):
+        raise ValueError(f"{subject}, which does not fit in an array of shape {x.shape}.")
+
+
+def _grid(name: str, counts: Any, paddings: Any, rank: int) -> tuple[Any, Any]:
+    extra = check.constant("paddings", () if paddings is None else paddings, [None]) or (0,) * rank
+    return (
+        check.constant(name, counts, [rank], least=1),
+        check.constant("paddings", extra, [rank], least=0),
+    )

@@ -1,0 +1,348 @@
+"""Records TensorFlow's outputs for random arguments to its Xla* ops.
+
+pip install "tensorflow-cpu==2.22.*" "numpy<2.6"
+python -m scripts.record_tensorflow_cases --each 10 tests/data/tensorflow_random.json
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.compiler.xla import xla_data_pb2 as protos
+
+from tests.recordings import decoded, encoded
+
+Arguments = dict[str, Any]
+REAL = ["float32", "float32", "bfloat16", "float16", "int32", "int8", "uint8"]
+ANY = [*REAL, "bool", "complex64"]
+FUNCTION_ARGUMENTS = {"reducer", "computation", "select", "scatter", "update_computation"}
+
+
+class Draw:
+    """Each method named after an op draws arguments for it."""
+
+    def __init__(self, seed: int) -> None:
+        self.rng = np.random.default_rng(seed)
+
+    def ints(self, low: int, high: int, count: Any = None) -> Any:
+        return np.asarray(self.rng.integers(low, high + 1, count)).tolist()
+
+    def pick(self, *choices: Any) -> Any:
+        return choices[self.ints(0, len(choices) - 1)]
+
+    def order(self, count: int) -> list[int]:
+        return self.rng.permutation(count).tolist()
+
+    def some(self, count: int, of: int) -> list[int]:
+        return sorted(self.order(of)[:count])
+
+    def array(self, shape: Any, dtype: Any) -> np.ndarray:
+        """Values whose small sums are exact in every dtype."""
+        kind, whole = np.dtype(dtype).kind, self.rng.integers(-4, 5, (2, *shape))
+        values = {"b": whole[0] > 0, "i": whole[0] * 9, "u": abs(whole[0]) * 9}
+        return np.asarray(
+            values.get(kind, whole[0] / 2 + (0.5j * whole[1] if kind == "c" else 0))
+        ).astype(dtype)
+
+    def shape(self, least_rank: int = 1, least: int = 1) -> list[int]:
+        return self.ints(least, 4, self.ints(least_rank, 3))
+
+    def reducer(self, dtype: str) -> tuple[dict[str, str], np.ndarray]:
+        if dtype == "bool":
+            name, start = self.pick(("logical_or", False), ("logical_and", True))
+        else:
+            whole = np.dtype(dtype).kind in "iu"
+            low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if whole else (-np.inf, np.inf)
+            products = [("mul", 1)] if np.dtype(dtype).itemsize != 2 else []
+            name, start = self.pick(("add", 0), ("max", low), ("min", high), *products)
+        return {"function": name}, np.array(start).astype(dtype)
+
+    def xla_conv(self, dtypes: Any = None, batch_groups: int = 1) -> Arguments:
+        rank, groups = self.ints(1, 2), self.ints(1, 2) if batch_groups == 1 else 1
+        lhs, rhs, out = (self.order(rank + 2) for _ in range(3))
+        numbers = protos.ConvolutionDimensionNumbers(
+            input_batch_dimension=lhs[0],
+            input_feature_dimension=lhs[1],
+            input_spatial_dimensions=lhs[2:],
+            kernel_output_feature_dimension=rhs[0],
+            kernel_input_feature_dimension=rhs[1],
+            kernel_spatial_dimensions=rhs[2:],
+            output_batch_dimension=out[0],
+            output_feature_dimension=out[1],
+            output_spatial_dimensions=out[2:],
+        )
+        inputs, outputs, batch = self.ints(1, 2, 3)
+        x = [batch * batch_groups, inputs * groups, *self.ints(2, 4, rank)]
+        w = [outputs * groups * batch_groups, inputs, *self.ints(1, 3, rank)]
+        dtypes = dtypes or [self.pick("float32", "float32", "int32", "int8", "complex64")] * 2
+        return {
+            "lhs": self.array(x, dtypes[0]).transpose(np.argsort(lhs)),
+            "rhs": self.array(w, dtypes[1]).transpose(np.argsort(rhs)),
+            "window_strides": self.ints(1, 2, rank),
+            "padding": self.ints(-1, 2, (rank, 2)),
+            "lhs_dilation": self.ints(1, 2, rank),
+            "rhs_dilation": self.ints(1, 2, rank),
+            "feature_group_count": groups,
+            "dimension_numbers": numbers.SerializeToString(),
+            "precision_config": b"",
+        }
+
+    def mixed(self) -> tuple[str, ...]:
+        return self.pick(
+            ("int8", "int8", "int32"),
+            ("int8", "int32", "int32"),
+            ("uint8", "uint8", "int32"),
+            ("bfloat16", "float32", "float32"),
+            ("bfloat16", "bfloat16", "float32"),
+            ("float16", "float16", "float32"),
+        )
+
+    def xla_conv_v2(self) -> Arguments:
+        (*dtypes, result), groups = self.mixed(), self.ints(1, 2)
+        more = {"preferred_element_type": np.dtype(result), "batch_group_count": groups}
+        return self.xla_conv(dtypes, groups) | more
+
+    def xla_dot(self, dtypes: Any = None) -> Arguments:
+        batch, summed = self.ints(0, 2), self.ints(0, 2)
+        shared = self.ints(1, 3, batch + summed)
+        shapes = [shared + self.ints(1, 3, self.ints(0, 1)) for _ in range(2)]
+        lhs, rhs = (self.order(len(shape)) for shape in shapes)
+        numbers = protos.DotDimensionNumbers(
+            lhs_batch_dimensions=lhs[:batch],
+            rhs_batch_dimensions=rhs[:batch],
+            lhs_contracting_dimensions=lhs[batch : len(shared)],
+            rhs_contracting_dimensions=rhs[batch : len(shared)],
+        )
+        dtypes = dtypes or [self.pick(*REAL, "complex64")] * 2
+        config = protos.PrecisionConfig(operand_precision=self.pick([], [2, 2], [0, 1]))
+        return {
+            "lhs": self.array(shapes[0], dtypes[0]).transpose(np.argsort(lhs)),
+            "rhs": self.array(shapes[1], dtypes[1]).transpose(np.argsort(rhs)),
+            "dimension_numbers": numbers.SerializeToString(),
+            "precision_config": config.SerializeToString(),
+        }
+
+    def xla_dot_v2(self) -> Arguments:
+        narrower = ("int32", "int32", "int8"), ("float32", "float32", "bfloat16")
+        *dtypes, result = self.pick(self.mixed(), self.mixed(), *narrower)
+        return self.xla_dot(dtypes) | {"preferred_element_type": np.dtype(result)}
+
+    def xla_einsum(self) -> Arguments:
+        sizes = dict(zip("abcd", self.ints(1, 3, 4), strict=True))
+        a, b = ("".join(self.rng.choice([*sizes], self.ints(0, 3))) for _ in range(2))
+        out = "".join(self.rng.permutation(sorted({*a, *b}))[: self.ints(0, 3)])
+        dtype = self.pick("float32", "bfloat16", "complex64")
+        operands = (self.array([sizes[label] for label in labels], dtype) for labels in (a, b))
+        return dict(zip("ab", operands, strict=True)) | {"equation": f"{a},{b}->{out}"}
+
+    def xla_broadcast_helper(self) -> Arguments:
+        shape, dtype = self.shape(), self.pick(*REAL)
+        dims = self.some(self.ints(0, len(shape)), len(shape))
+        pair = [self.array(shape, dtype), self.array([shape[dim] for dim in dims], dtype)]
+        lhs, rhs = self.pick(pair, pair[::-1])
+        return {"lhs": lhs, "rhs": rhs, "broadcast_dims": np.array(dims, "int32")}
+
+    def xla_dynamic_slice(self) -> Arguments:
+        shape = self.shape()
+        return {
+            "input": self.array(shape, self.pick(*ANY)),
+            "start_indices": np.array(self.ints(-3, 5, len(shape)), "int32"),
+            "size_indices": [self.ints(0, size) for size in shape],
+        }
+
+    def xla_dynamic_update_slice(self) -> Arguments:
+        x, starts, sizes = self.xla_dynamic_slice().values()
+        return {"input": x, "update": self.array(sizes, x.dtype), "indices": starts}
+
+    def xla_pad(self) -> Arguments:
+        shape, dtype = self.shape(least=0), self.pick(*ANY)
+        return {
+            "input": self.array(shape, dtype),
+            "padding_value": self.array([], dtype),
+            "padding_low": self.ints(-3, 3, len(shape)),
+            "padding_high": self.ints(-2, 3, len(shape)),
+            "padding_interior": self.ints(0, 2, len(shape)),
+        }
+
+    def indexing(self) -> tuple[Any, ...]:
+        """A shape, indices, slice sizes, the slices' shape, and the proto's fields in order."""
+        shape = self.shape()
+        dims = self.order(len(shape))
+        batching = dims[: self.ints(0, min(1, len(dims) - 1))]
+        others = dims[len(batching) :]
+        indexed = others[: self.ints(1, len(others))]
+        collapsed = sorted(dim for dim in others if self.pick(True, False))
+        sizes = [1 if d in batching + collapsed else self.ints(1, n) for d, n in enumerate(shape)]
+        outer = [shape[dim] for dim in batching] + self.ints(1, 4, self.ints(0, 1))
+        vector_dim = self.ints(0, len(outer))
+        indices = np.moveaxis(
+            np.array(self.ints(-1, 3, (*outer, len(indexed))), "int32"), -1, vector_dim
+        )
+        if len(indexed) == 1 and vector_dim == len(outer) and self.pick(True, False):
+            indices = indices[..., 0]
+        window = [size for dim, size in enumerate(sizes) if dim not in batching + collapsed]
+        offsets = self.some(len(window), len(window) + len(outer))
+        parts = iter(outer), iter(window)
+        slices = [next(parts[dim in offsets]) for dim in range(len(window) + len(outer))]
+        paired = [int(vector_dim == 0)] if batching else []
+        return (
+            shape,
+            indices,
+            sizes,
+            slices,
+            (offsets, collapsed, indexed, vector_dim, batching, paired),
+        )
+
+    def xla_gather(self) -> Arguments:
+        shape, indices, sizes, _, fields = self.indexing()
+        return {
+            "operand": self.array(shape, self.pick(*ANY)),
+            "start_indices": indices,
+            "slice_sizes": sizes,
+            "dimension_numbers": serialized(protos.GatherDimensionNumbers, fields),
+            "indices_are_sorted": False,
+        }
+
+    def xla_scatter(self) -> Arguments:
+        (shape, indices, _, slices, fields), dtype = self.indexing(), self.pick(*REAL)
+        name = self.pick("add", "sub", "mul", "max", "min", "second", "double_add")
+        return {
+            "operand": self.array(shape, dtype),
+            "scatter_indices": indices,
+            "updates": self.array(slices, dtype),
+            "update_computation": {"function": name},
+            "dimension_numbers": serialized(protos.ScatterDimensionNumbers, fields),
+            "indices_are_sorted": False,
+        }
+
+    def xla_reduce(self) -> Arguments:
+        shape, dtype = self.shape(least=0), self.pick(*REAL, "bool")
+        reducer, start = self.reducer(dtype)
+        return {
+            "input": self.array(shape, dtype),
+            "init_value": start,
+            "dimensions_to_reduce": self.order(len(shape))[: self.ints(0, len(shape))],
+            "reducer": reducer,
+        }
+
+    def xla_variadic_reduce_v2(self) -> Arguments:
+        shape = [self.ints(1, 40), self.ints(1, 2)]
+        return {
+            "inputs": [self.array(shape, "float32"), self.array(shape, "int32")],
+            "init_values": [np.float32(-np.inf), np.int32(99)],
+            "dimensions_to_reduce": self.pick([0], [1], [1, 0]),
+            "reducer": {"function": "argmax"},
+        }
+
+    def xla_reduce_window(self) -> Arguments:
+        shape, dtype = self.ints(2, 5, self.ints(1, 2)), self.pick(*REAL, "bool")
+        (reducer, start), rank = self.reducer(dtype), len(shape)
+        return {
+            "input": self.array(shape, dtype),
+            "init_value": start,
+            "window_dimensions": self.ints(1, 3, rank),
+            "window_strides": self.ints(1, 3, rank),
+            "base_dilations": self.ints(1, 2, rank),
+            "window_dilations": self.ints(1, 2, rank),
+            "padding": self.ints(-1, 3, (rank, 2)),
+            "computation": reducer,
+        }
+
+    def xla_select_and_scatter(self) -> Arguments:
+        shape, dtype = self.ints(3, 6, self.ints(1, 2)), self.pick(*REAL)
+        window, strides = self.ints(1, 3, (2, len(shape)))
+        padding = [self.ints(0, size - 1, 2) for size in window]
+        pooled = (np.add(shape, np.sum(padding, 1)) - window) // strides + 1
+        return {
+            "operand": self.array(shape, dtype),
+            "window_dimensions": window,
+            "window_strides": strides,
+            "padding": padding,
+            "source": self.array(pooled, dtype),
+            "init_value": self.pick(np.zeros((), dtype), self.array([], dtype)),
+            "select": {"function": self.pick("ge", "gt", "le", "lt")},
+            "scatter": {"function": self.pick("add", "add", "max", "mul", "sub", "second")},
+        }
+
+    def xla_sort(self) -> Arguments:
+        x = self.array(self.shape(least=0), self.pick(*REAL, "bool"))
+        if x.dtype.kind not in "iub":
+            odd = self.rng.choice([np.inf, -np.inf, np.nan, -0.0], x.shape).astype(x.dtype)
+            x = np.where(self.rng.random(x.shape) < 0.4, odd, x)
+        return {"input": x}
+
+    def xla_variadic_sort(self) -> Arguments:
+        shape = self.ints(1, 7, self.ints(1, 2))
+        return {
+            "inputs": [self.array(shape, self.pick("float32", "int32")) for _ in range(2)],
+            "dimension": self.ints(-len(shape), len(shape) - 1),
+            "comparator": {"function": self.pick("lt", "gt", "abs_lt", "lex_lt")},
+            "is_stable": True,
+        }
+
+    def xla_dequantize(self) -> Arguments:
+        return {
+            "input": self.rng.integers(0, 2**32, self.ints(1, 3, self.ints(1, 2)), "uint32"),
+            "min_range": round(self.rng.uniform(-9, 1), 2),
+            "max_range": round(self.rng.uniform(1, 99), 2),
+            "mode": "MIN_COMBINED",
+            "transpose_output": self.pick(True, False),
+        }
+
+    def xla_rng_bit_generator(self) -> Arguments:
+        algorithm, words = self.pick((1, 2), (1, 3), (2, 2), (3, 2), (3, 3))
+        return {
+            "algorithm": algorithm,
+            "initial_state": self.rng.integers(0, 2**64, words, "uint64"),
+            "shape": np.array(self.shape(least_rank=0), "int32"),
+            "dtype": np.dtype(self.pick("uint8", "uint32", "uint64")),
+        }
+
+
+def serialized(message: Any, values: Any) -> bytes:
+    names = [field.name for field in sorted(message.DESCRIPTOR.fields, key=lambda f: f.number)]
+    return message(**dict(zip(names, values, strict=True))).SerializeToString()
+
+
+def run(op: str, kwargs: Arguments) -> list[np.ndarray]:
+    arguments = {key: decoded(value, tf) for key, value in kwargs.items()}
+    first = next(iter(arguments.values()))
+    scalars = [tf.TensorSpec((), x.dtype) for x in tf.nest.flatten(first) if hasattr(x, "dtype")]
+    for key in arguments.keys() & {*FUNCTION_ARGUMENTS, "comparator"}:
+        specs = scalars * 2 if key != "comparator" else [s for s in scalars for _ in "ab"]
+        arguments[key] = traced(arguments[key], specs)
+    compiled = tf.function(lambda: getattr(gen_xla_ops, op)(**arguments), jit_compile=True)
+    return [np.asarray(result.numpy()) for result in tf.nest.flatten(compiled())]
+
+
+def traced(function: Any, specs: list[Any]) -> Any:
+    return tf.function(lambda *args: function(*args), autograph=False).get_concrete_function(*specs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--each", type=int, default=10, help="cases to try for each op")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    draw, lines = Draw(options.seed), []
+    for op in sorted(name for name in vars(Draw) if name.startswith("xla_")):
+        for _ in range(options.each):
+            kwargs = {key: encoded(value) for key, value in getattr(draw, op)().items()}
+            try:
+                expected = run(op, kwargs)
+            except (tf.errors.OpError, TypeError, ValueError) as error:
+                print(f"TensorFlow refuses a case of {op}: {str(error).strip()[:120]}")
+                continue
+            computes = any(word in op for word in ("conv", "dot", "einsum", "reduce", "scatter"))
+            case = {"op": op, "kwargs": kwargs, "expected": encoded(expected)}
+            lines.append(json.dumps(case | {"compare": "close" if computes else "exact"}))
+    options.output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
+if __name__ == "__main__":
+    main()
