@@ -6,6 +6,9 @@ python -m scripts.record_tensorflow_cases --each 10 tests/data/tensorflow_random
 
 import argparse
 import json
+import multiprocessing
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +81,7 @@ class Draw:
         inputs, outputs, batch = self.ints(1, 2, 3)
         x = [batch * batch_groups, inputs * groups, *self.ints(2, 4, rank)]
         w = [outputs * groups * batch_groups, inputs, *self.ints(1, 3, rank)]
-        dtypes = dtypes or [self.pick("float32", "float32", "int32", "int8", "complex64")] * 2
+        dtypes = dtypes or [self.pick("float32", "float32", "int32", "complex64")] * 2
         return {
             "lhs": self.array(x, dtypes[0]).transpose(np.argsort(lhs)),
             "rhs": self.array(w, dtypes[1]).transpose(np.argsort(rhs)),
@@ -265,7 +268,7 @@ class Draw:
             "source": self.array(pooled, dtype),
             "init_value": self.pick(np.zeros((), dtype), self.array([], dtype)),
             "select": {"function": self.pick("ge", "gt", "le", "lt")},
-            "scatter": {"function": self.pick("add", "add", "max", "mul", "sub", "second")},
+            "scatter": {"function": self.pick("add", "max", "mul")},  # XLA fixes no order
         }
 
     def xla_sort(self) -> Arguments:
@@ -330,13 +333,19 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     draw, lines = Draw(options.seed), []
+    new_worker = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    worker = new_worker()
     for op in sorted(name for name in vars(Draw) if name.startswith("xla_")):
         for _ in range(options.each):
             kwargs = {key: encoded(value) for key, value in getattr(draw, op)().items()}
             try:
-                expected = run(op, kwargs)
+                expected = worker.submit(run, op, kwargs).result()
             except (tf.errors.OpError, TypeError, ValueError) as error:
                 print(f"TensorFlow refuses a case of {op}: {str(error).strip()[:120]}")
+                continue
+            except BrokenExecutor:
+                print(f"TensorFlow crashes on a case of {op}.")
+                worker = new_worker()
                 continue
             computes = any(word in op for word in ("conv", "dot", "einsum", "reduce", "scatter"))
             case = {"op": op, "kwargs": kwargs, "expected": encoded(expected)}

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
+from jax.test_util import check_grads
 
 from flax_xla_ops import spmd
 
@@ -51,7 +52,7 @@ _COLLECTIVE = re.compile(
 
 def traffic(function, *args):
     """Bytes that each kind of collective yields on one device, counting every loop trip."""
-    text = jax.jit(function).lower(*args).compile().as_text()
+    text = compiled(function, *args).as_text()
     bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
     totals = {}
 
@@ -70,3 +71,14 @@ def traffic(function, *args):
 
     visit(re.search(r"^ENTRY (%\S+)", text, re.M)[1], 1)
     return totals
+
+
+def compiled(function, *args):
+    return jax.jit(function).lower(*args).compile()
+
+
+def assert_matches_finite_differences(function, *args, order=1):
+    """Forward and reverse mode, in float64."""
+    with jax.enable_x64(True):
+        wide = [jnp.asarray(x, "complex128" if np.iscomplexobj(x) else "float64") for x in args]
+        check_grads(jax.jit(function), wide, order, eps=1e-6, atol=1e-6, rtol=1e-6)

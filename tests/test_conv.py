@@ -96,6 +96,17 @@ def test_dtypes(name, dtype, preferred):
     np.testing.assert_array_equal(got, want.astype(preferred or dtype), strict=True)
 
 
+@pytest.mark.parametrize("name", ["depthwise", "narrow groups", "pointwise", "small map", "dense"])
+def test_integer_products_are_widened_in_either_role(name):
+    """Swapping examples and channels makes the planner see a kernel gradient."""
+    (x, w), (strides, padding, _, _, _, groups) = ALGORITHMS[name][1]
+    g = lax.conv_general_dilated(x, w, strides, padding, None, None, NHWC, groups)
+    x, g = ((array * 30).astype("int8") for array in (x, g))
+    swapped = ((1, 1), padding, None, strides, ("CHWN", "IHWO", "HWNC"), 1, groups, None)
+    want = lax.conv_general_dilated(x.astype("int32"), g.astype("int32"), *swapped)
+    np.testing.assert_array_equal(ops.conv_general_dilated(x, g, *swapped, "int32"), want)
+
+
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("preferred", [None, "float32"])
 def test_kernel_gradient_of_a_narrow_type_is_summed_wide(groups, preferred):

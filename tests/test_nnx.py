@@ -161,6 +161,25 @@ def test_layer_norm(options, call, dtype):
     assert_twins("LayerNorm", (4,), options, x.astype(jnp.dtype(dtype)), tolerance, **call)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("options", [{}, {"dtype": jnp.bfloat16}])
+def test_embed(rows, options):
+    ids = jnp.array([[3, 0], [-1, 7]])
+
+    def observe(library):
+        layer = library.Embed(rows, 3, **options, rngs=nnx.Rngs(0))
+        return nnx.state(layer), layer(ids), layer(ids[0])
+
+    assert_close(observe(nnx), observe(flax.nnx), tolerance=0)
+
+
+@pytest.mark.parametrize("param_dtype", ["float32", "bfloat16", "float16"])
+def test_embed_sums_its_gradient_wide(param_dtype):
+    layer = nnx.Embed(2, 1, dtype=jnp.bfloat16, param_dtype=param_dtype, rngs=nnx.Rngs(0))
+    gradient = nnx.grad(lambda layer: layer(jnp.zeros(4000, int)).sum())(layer)
+    assert gradient["embedding"][...].ravel().tolist() == [4000, 0]
+
+
 def test_layer_norm_does_not_cancel():
     x, layer = normal(3, 64).round(), nnx.LayerNorm(64, scale_init=drawn, rngs=nnx.Rngs(0))
     step = jax.jit(with_gradients(layer))
@@ -170,13 +189,13 @@ def test_layer_norm_does_not_cancel():
 @pytest.mark.parametrize("approximate", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_gelu_is_stock_and_keeps_only_its_input(approximate, dtype):
-    x = np.append(3 * normal(500), [0, 50, -50, np.inf, np.nan]).astype(jnp.dtype(dtype))
+    x = np.concatenate([3 * normal(500), [0, 50, -50, np.inf, np.nan]]).astype(jnp.dtype(dtype))
     ours, stock = (partial(m.gelu, approximate=approximate) for m in (nnx, flax.nnx))
     assert_close(jax.jit(with_gradients(ours))(x), jax.jit(with_gradients(stock))(x), 1e-6)
     assert sum(kept.nbytes for kept in jax.tree.leaves(jax.vjp(ours, x)[1])) == x.nbytes
 
 
-@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "BatchNorm", "LayerNorm"])
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "Embed"])
 @pytest.mark.parametrize("method", ["__init__", "__call__"])
 def test_signatures_equal_stock(name, method):
     def parameters(library):
@@ -189,7 +208,7 @@ def test_signatures_equal_stock(name, method):
 def test_every_other_name_is_stock():
     public = [name for name in dir(flax.nnx) if not name.startswith("_")]
     replaced = {name for name in public if vars(nnx)[name] is not getattr(flax.nnx, name)}
-    layers = {"Conv", "ConvTranspose", "BatchNorm", "LayerNorm"}
+    layers = {"Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "Embed"}
     assert replaced == layers | {"gelu", "max_pool", "min_pool", "avg_pool"}
 
 

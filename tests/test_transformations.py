@@ -1,81 +1,23 @@
 """Every op under every JAX transformation, against a plain reference.
 
-To cover a new op, add a ``Case``. Its first operand and its result have the batch first.
+The ops and their references are in ``cases.py``.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from jax.test_util import check_grads
 
-from flax_xla_ops import ops
-from tests.helpers import assert_close, mesh_of, normal, with_gradients
-
-NHWC = ("NHWC", "HWIO", "NHWC")
-
-
-@dataclass(frozen=True)
-class Case:
-    ours: Callable
-    reference: Callable
-    shapes: tuple
-
-    def operands(self, *leading, seed=0, dtype="float32"):
-        return tuple(
-            normal(*leading, *shape, seed=seed + index, dtype=dtype) / 2
-            for index, shape in enumerate(self.shapes)
-        )
-
-
-def conv(inputs, outputs, window=3, stride=1, groups=1, side=8):
-    options = {"dimension_numbers": NHWC, "feature_group_count": groups}
-    options |= {"window_strides": (stride, stride), "padding": "SAME"}
-    shapes = ((4, side, side, inputs), (window, window, inputs // groups, outputs))
-    return Case(*(partial(m.conv_general_dilated, **options) for m in (ops, lax)), shapes)
-
-
-def transposed(inputs, outputs):
-    functions = (partial(m.conv_transpose, strides=(2, 2), padding="SAME") for m in (ops, lax))
-    return Case(*functions, ((4, 4, 3, inputs), (4, 4, inputs, outputs)))
-
-
-def pool(name, reduce, fill):
-    def reference(x):
-        x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=fill)
-        taps = [x[:, i : i + 7 : 2, j : j + 5 : 2] for i in range(3) for j in range(3)]
-        return reduce(jnp.stack(taps), axis=0)
-
-    ours = partial(getattr(ops, name), window_shape=(3, 3), strides=(2, 2), padding=1)
-    return Case(ours, reference, ((4, 8, 6, 4),))
-
-
-def norm(ours, dims, epsilon):
-    def reference(x, scale, bias):
-        mean, variance = x.mean(dims, keepdims=True), x.var(dims, keepdims=True)
-        return (x - mean) / jnp.sqrt(variance + epsilon) * scale + bias
-
-    return Case(ours, reference, ((4, 8, 4), (4,), (4,)))
-
-
-CASES = {
-    "depthwise": conv(4, 4, stride=2, groups=4),
-    "multiplier": conv(4, 8, groups=4),
-    "grouped": conv(32, 32, groups=8, side=4),
-    "pointwise": conv(4, 8, window=1),
-    "dense": conv(4, 8, stride=2),
-    "transposed": transposed(4, 8),
-    "max_pool": pool("max_pool", jnp.max, -jnp.inf),
-    "min_pool": pool("min_pool", jnp.min, jnp.inf),
-    "avg_pool": pool("avg_pool", jnp.mean, 0),
-    "batch_norm": norm(lambda *a: ops.batch_norm(*a)[0], (0, 1), 1e-5),
-    "layer_norm": norm(ops.layer_norm, -1, 1e-6),
-    "gelu": Case(ops.gelu, jax.nn.gelu, ((4, 8),)),
-}
+from tests.cases import CASES
+from tests.helpers import (
+    assert_close,
+    assert_matches_finite_differences,
+    mesh_of,
+    normal,
+    with_gradients,
+)
 
 
 def loss_of(f):
@@ -135,9 +77,10 @@ def vmap_over_each_operand(f, case):
     results = []
     for mapped in range(len(plain)):
         operands = [
-            jnp.moveaxis(stacked[i], 0, 1) if i == mapped else x for i, x in enumerate(plain)
+            jnp.moveaxis(stacked[i], 0, min(1, x.ndim)) if i == mapped else x
+            for i, x in enumerate(plain)
         ]
-        axes = [1 if i == mapped else None for i in range(len(plain))]
+        axes = [min(1, x.ndim) if i == mapped else None for i, x in enumerate(plain)]
         results.append(jax.jit(with_gradients(jax.vmap(f, axes)))(*operands))
     return results
 
@@ -181,7 +124,9 @@ def vmap_over_a_mesh_axis_of_shard_map(f, case):
     xs, *shared = case.operands(2)[0], *case.operands()[1:]
     specs = (jax.P("d"), *[jax.P()] * len(shared))
     with mesh_of(d=2, e=2):
-        per_shard = jax.shard_map(f, in_specs=specs, out_specs=jax.P("d"))
+        # Here JAX mistypes control flow, its own lax.cond included.
+        checked = not case.has_control_flow
+        per_shard = jax.shard_map(f, in_specs=specs, out_specs=jax.P("d"), check_vma=checked)
         mapped = jax.vmap(lambda x: per_shard(x, *shared), spmd_axis_name="e")
         return jax.jit(with_gradients(mapped))(xs)
 
@@ -257,7 +202,5 @@ def test_on_a_mesh(kind, spec, case):
 
 
 @each_case
-@pytest.mark.usefixtures("float64")
 def test_against_finite_differences(case):
-    operands = tuple(map(jnp.asarray, case.operands(dtype="float64")))
-    check_grads(jax.jit(case.ours), operands, order=1, eps=1e-6, atol=1e-6, rtol=1e-6)
+    assert_matches_finite_differences(case.ours, *case.operands(dtype="float64"))

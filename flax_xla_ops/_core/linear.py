@@ -76,17 +76,17 @@ def _transpose(
 def _batch(
     axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, split: int, **maps: Map
 ) -> Any:
-    tangents = [
-        batch_first(x, dim, axis) for x, dim in zip(operands[split:], dims[split:], strict=True)
-    ]
+    pairs = list(zip(operands, dims, strict=True))
+    known = [x if dim is None else batch_first(x, dim, axis) for x, dim in pairs[:split]]
+    tangents = [batch_first(x, dim, axis) for x, dim in pairs[split:]]
     over_axis = partial(
         jax.vmap,
-        in_axes=(tuple(dims[:split]), 0),
+        in_axes=(tuple(None if dim is None else 0 for dim in dims[:split]), 0),
         axis_name=axis.name,
         spmd_axis_name=axis.spmd_name,
     )
     forward, backward = over_axis(maps["forward"]), over_axis(maps["backward"])
-    results = linear_map(forward, backward, operands[:split], tangents)
+    results = linear_map(forward, backward, known, tangents)
     return results, [0] * len(results)
 
 

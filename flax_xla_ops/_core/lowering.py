@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 
 from flax_xla_ops._core.mesh import Split, axis_names, device_count, mesh_in_force
 
-Algorithm: TypeAlias = Callable[..., jax.Array]
+Algorithm: TypeAlias = Callable[..., Any]
 """``algorithm(*operands, split, **params)``."""
 
 Lane: TypeAlias = tuple[int | None, ...]
@@ -30,14 +30,17 @@ Lanes: TypeAlias = Callable[..., Iterable[Lane]]
 """``lanes(*operand_types, **params)``."""
 
 
-def lowering_rule(algorithm: Algorithm, lanes: Lanes) -> Callable[..., Any]:
-    """Returns the MLIR lowering rule that runs ``algorithm``."""
+def lowering_rule(algorithm: Algorithm, lanes: Lanes, several: bool = False) -> Callable[..., Any]:
+    """Returns the MLIR lowering rule that runs ``algorithm``.
+
+    If it has ``several`` results, they are all split alike.
+    """
 
     def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        types: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+        types: list[Any] = [*ctx.avals_in, ctx.avals_out[0]]
         found = lanes(*ctx.avals_in, **params)
         run = placed(partial(algorithm, **params), types, found, _devices_left_to_xla(ctx))
-        lower = mlir.lower_fun(run, multiple_results=False)
+        lower = mlir.lower_fun(run, multiple_results=several)
         return lower(ctx.replace(avals_in=list(map(plain_type, types[:-1]))), *operands)
 
     return rule

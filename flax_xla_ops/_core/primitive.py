@@ -35,6 +35,14 @@ def define(
         lanes: The dimensions along which the op needs no communication.
         off_cpu: Replaces ``algorithm`` on every other platform.
     """
+    primitive = compiled_primitive(name, result_type)
+    mlir.register_lowering(primitive, lowering_rule(algorithm, lanes), platform="cpu")
+    mlir.register_lowering(primitive, lowering_rule(off_cpu or algorithm, lanes))
+    return primitive
+
+
+def compiled_primitive(name: str, result_type: Callable[..., Any]) -> Primitive:
+    """A primitive whose eager calls compile its lowering, which is yet to be registered."""
     primitive = Primitive(name)
 
     @lru_cache(maxsize=4096)
@@ -47,8 +55,6 @@ def define(
 
     primitive.def_impl(run_eagerly)
     primitive.def_abstract_eval(result_type)
-    mlir.register_lowering(primitive, lowering_rule(algorithm, lanes), platform="cpu")
-    mlir.register_lowering(primitive, lowering_rule(off_cpu or algorithm, lanes))
     return primitive
 
 
@@ -91,8 +97,12 @@ def _linear_transpose(
 def batch_first(x: jax.Array, dim: int | None, axis: Any) -> jax.Array:
     """In a batching rule, moves ``vmap``'s dimension to the front, or adds it there."""
     if dim is None:
-        return batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
-    return jnp.moveaxis(x, dim, 0)
+        x, dim = batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
+    x = jnp.moveaxis(x, dim, 0)
+    first, *rest = jax.typeof(x).sharding.spec
+    if axis.explicit_mesh_axis and first is None:
+        return jax.reshard(x, jax.P(axis.explicit_mesh_axis, *rest))
+    return x
 
 
 def def_leading_batch(primitive: Primitive) -> None:

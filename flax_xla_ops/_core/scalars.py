@@ -6,10 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Jaxpr, Primitive, primitives
 from jax.interpreters import partial_eval
 
 from flax_xla_ops._core.mesh import vary_alike, varying_axes
+
+_ELEMENTWISE = lax.add_p, lax.max_p, lax.min_p, lax.ge_p, lax.le_p, lax.gt_p, lax.lt_p
 
 
 @jax.tree_util.register_dataclass
@@ -74,6 +77,8 @@ class ScalarFunction:
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         """Applies it elementwise to arrays of one shape, and returns its results flat."""
+        if (primitive := self.primitive) and primitive in _ELEMENTWISE:
+            return [primitive.bind(*self.typed(arrays))]
 
         def apply(*scalars: jax.Array) -> list[jax.Array]:
             results = jax.core.eval_jaxpr(self.jaxpr, self.closed_over, *scalars)

@@ -14,8 +14,9 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from flax_xla_ops._core.lowering import Algorithm, Lanes
-from flax_xla_ops._core.primitive import define
+from flax_xla_ops._core.linear import chosen, jvp_of_chosen
+from flax_xla_ops._core.lowering import Algorithm, Lanes, lowering_rule
+from flax_xla_ops._core.primitive import compiled_primitive
 
 
 def swapping(
@@ -35,20 +36,65 @@ def swapping(
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-class BilinearTwin:
-    """The twin of a primitive that is linear in each of its two operands.
+class Twin:
+    """The twin of a primitive whose gradients JAX can derive from its forward mode.
 
     It has one more parameter, ``mapped``, which is true once ``vmap`` has folded
-    independent pairs of operands into one call.
+    calls that share no operand into one.
     """
 
     def __init__(self, stock: Primitive, algorithm: Algorithm, lanes: Lanes) -> None:
         self._stock = stock
-        self.primitive = define(
-            f"tuned_{stock.name}", result_type=self._result_type, algorithm=algorithm, lanes=lanes
-        )
-        off_cpu = mlir.lower_fun(self._bind_stock, multiple_results=False)
-        mlir.register_lowering(self.primitive, off_cpu)
+        self.primitive = compiled_primitive(f"tuned_{stock.name}", self._result_type)
+        self.primitive.multiple_results = several = stock.multiple_results
+        on_cpu = lowering_rule(algorithm, lanes, several)
+        mlir.register_lowering(self.primitive, on_cpu, platform="cpu")
+        mlir.register_lowering(self.primitive, mlir.lower_fun(self._bind_stock, several))
+        ad.primitive_jvps[self.primitive] = self._jvp
+        batching.fancy_primitive_batchers[self.primitive] = self._batch
+
+    def call(self, stock_code: Callable[..., Any], *operands: Any, mapped: bool = False) -> Any:
+        """Calls ``stock_code`` with the twin swapped in."""
+        twin = partial(self.primitive.bind, mapped=mapped)
+        return swapping(self._stock, twin, stock_code, *operands)
+
+    def _bind_stock(self, *operands: jax.Array, mapped: bool, **params: Any) -> Any:
+        return self._stock.bind(*operands, **params)
+
+    def _result_type(self, *types: Any, mapped: bool, **params: Any) -> Any:
+        result, _effects = self._stock.abstract_eval(*types, **params)
+        return result
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+
+        def stock_jvp(primals: Any, given: Any) -> Any:
+            return jvp_of_chosen(partial(self._bind_stock, **params), primals, moving, given)
+
+        given = chosen(tangents, moving)
+        results, pushed = self.call(stock_jvp, primals, given, mapped=params["mapped"])
+        return results, jax.tree.map(_symbolic_if_integer, results, pushed)
+
+    def _batch(self, _: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results, dim = self.primitive.bind(*operands, **params), None
+        else:
+            batched = jax.vmap(partial(self._bind_stock, **params), tuple(dims))
+            mapped = params["mapped"] or None not in dims
+            results, dim = self.call(batched, *operands, mapped=mapped), 0
+        return results, [dim] * len(results) if self._stock.multiple_results else dim
+
+
+def _symbolic_if_integer(result: jax.Array, tangent: Any) -> Any:
+    kind = jax.typeof(result).to_tangent_aval()
+    return ad.Zero(kind) if kind.dtype == jax.dtypes.float0 else tangent
+
+
+class BilinearTwin(Twin):
+    """The twin of a primitive that is linear in each of its two operands."""
+
+    def __init__(self, stock: Primitive, algorithm: Algorithm, lanes: Lanes) -> None:
+        super().__init__(stock, algorithm, lanes)
         bind = self.primitive.bind
         ad.defjvp(
             self.primitive,
@@ -56,21 +102,6 @@ class BilinearTwin:
             lambda tangent, lhs, _, **params: bind(lhs, tangent, **params),
         )
         ad.primitive_transposes[self.primitive] = self._transpose
-        batching.fancy_primitive_batchers[self.primitive] = self._batch
-
-    def call(
-        self, stock_code: Callable[..., Any], *operands: jax.Array, mapped: bool = False
-    ) -> jax.Array:
-        """Calls ``stock_code`` with the twin swapped in."""
-        twin = partial(self.primitive.bind, mapped=mapped)
-        return swapping(self._stock, twin, stock_code, *operands)
-
-    def _bind_stock(self, *operands: jax.Array, mapped: bool, **params: Any) -> jax.Array:
-        return self._stock.bind(*operands, **params)
-
-    def _result_type(self, *types: Any, mapped: bool, **params: Any) -> Any:
-        result, _effects = self._stock.abstract_eval(*types, **params)
-        return result
 
     def _transpose(
         self, cotangent: Any, lhs: Any, rhs: Any, **params: Any
@@ -88,11 +119,3 @@ class BilinearTwin:
 
         result = self.call(transposed, cotangent, known, mapped=params["mapped"])
         return (result, None) if by_lhs else (None, result)
-
-    def _batch(
-        self, _: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
-    ) -> tuple[jax.Array, int | None]:
-        if all(dim is None for dim in dims):
-            return self.primitive.bind(*operands, **params), None
-        batched = jax.vmap(partial(self._bind_stock, **params), tuple(dims))
-        return self.call(batched, *operands, mapped=params["mapped"] or None not in dims), 0

@@ -7,6 +7,7 @@ from flax.nnx import *  # noqa: F403
 
 from flax_xla_ops.nnx._conv import Conv as Conv  # type: ignore[assignment]
 from flax_xla_ops.nnx._conv import ConvTranspose as ConvTranspose  # type: ignore[assignment]
+from flax_xla_ops.nnx._embed import Embed as Embed  # type: ignore[assignment]
 from flax_xla_ops.nnx._normalization import BatchNorm as BatchNorm  # type: ignore[assignment]
 from flax_xla_ops.nnx._normalization import LayerNorm as LayerNorm  # type: ignore[assignment]
 from flax_xla_ops.ops import avg_pool as avg_pool  # type: ignore[assignment]

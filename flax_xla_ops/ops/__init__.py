@@ -8,7 +8,7 @@ from flax_xla_ops.ops.conv import (
     conv_transpose,
     explain_conv,
 )
-from flax_xla_ops.ops.embedding import embed
+from flax_xla_ops.ops.gathers import embed
 from flax_xla_ops.ops.linalg import eigh, matrix_function, svd
 from flax_xla_ops.ops.loops import while_loop
 from flax_xla_ops.ops.normalization import batch_norm, layer_norm

@@ -1,19 +1,45 @@
-"""``lax.pad``, with gradients that hold for every padding and dtype."""
+"""``lax.pad``, for a padding value that may be differentiated."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import widened
+from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops.ops.windows.axis import dilated
+
+Edges = Sequence[tuple[int, int, int]]
 
 
-def padded(x: jax.Array, value: jax.Array, edges: Sequence[tuple[int, int, int]]) -> jax.Array:
-    """``lax.pad``, for a ``value`` that may be differentiated.
+def padded_shape(shape: Sequence[int], edges: Edges) -> tuple[int, ...]:
+    pairs = zip(shape, edges, strict=True)
+    return tuple(low + dilated(size, gap + 1) + high for size, (low, high, gap) in pairs)
 
-    lax takes that gradient as the difference of two sums over everything, which cancels.
-    """
-    y = lax.pad(x, jnp.zeros((), x.dtype), edges)
-    real = lax.pad(jnp.ones(x.shape, bool), False, edges)
-    return jnp.where(real, y, jnp.broadcast_to(widened(value), y.shape).astype(x.dtype))
+
+def pad_then_crop(x: jax.Array, fill: ArrayLike, edges: Edges) -> jax.Array:
+    """``lax.pad``. XLA aborts on a split dimension that one op both dilates and crops."""
+    shape, most = padded_shape(x.shape, edges), jax.core.max_dim
+    if 0 in shape:
+        return jnp.zeros_like(x, shape=shape)
+    starts = [most(-low, 0) for low, _, _ in edges]
+    x = lax.pad(
+        x, jnp.asarray(fill, x.dtype), [(most(a, 0), most(b, 0), gap) for a, b, gap in edges]
+    )
+    return lax.slice(x, starts, [start + size for start, size in zip(starts, shape, strict=True)])
+
+
+@partial(jax.jit, static_argnums=2)
+def padded(x: jax.Array, value: jax.Array, edges: Edges) -> jax.Array:
+    """lax takes ``value``'s gradient as the difference of two sums, which cancels."""
+    shape = padded_shape(x.shape, edges)
+
+    def run(x: jax.Array, value: jax.Array) -> jax.Array:
+        real = pad_then_crop(jnp.ones(x.shape, bool), False, edges)
+        filled = jnp.broadcast_to(widened(value), shape).astype(x.dtype)
+        return jnp.where(real, pad_then_crop(x, 0, edges), filled)
+
+    return left_to_xla(run, (x, value), inherited_spec(jax.typeof(x), shape))

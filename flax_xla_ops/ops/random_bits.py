@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
+
+from flax_xla_ops._core.primitive import compiled_primitive
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
@@ -48,7 +49,6 @@ def _lower(ctx: mlir.LoweringRuleContext, state: Any, *, shape: Any, dtype: np.d
     return [stablehlo.reshape(given, stablehlo.bitcast_convert(halves, state)), bits]
 
 
-_long_philox_p = Primitive("long_philox")
+_long_philox_p = compiled_primitive("long_philox", _result_types)
 _long_philox_p.multiple_results = True
-_long_philox_p.def_abstract_eval(_result_types)
 mlir.register_lowering(_long_philox_p, _lower)

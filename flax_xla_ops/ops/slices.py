@@ -26,7 +26,8 @@ def dynamic_slice(
 ) -> jax.Array:
     """A slice at traced starts, which are clamped so that it fits, as in ``lax``.
 
-    A clamped slice keeps its gradient under ``vmap``, where lax drops it.
+    In a loop that also updates the array, its gradient costs as much as the slice. A clamped
+    slice keeps its gradient under ``vmap``, where lax drops it.
     """
     return _slice(operand, start_indices, *frozen((slice_sizes, allow_negative_indices)))
 
@@ -54,7 +55,7 @@ def dynamic_update_slice(
 @partial(jax.jit, static_argnums=(2, 3))
 def _slice(operand: jax.Array, start_indices: Any, sizes: Any, negative: Any) -> jax.Array:
     def read(operand: jax.Array, *starts: jax.Array, slice_sizes: Any) -> jax.Array:
-        return _read(operand, _clamped(starts, operand.shape, slice_sizes), slice_sizes)
+        return _read(slice_sizes, operand, _clamped(starts, operand.shape, slice_sizes))
 
     stock = partial(lax.dynamic_slice, slice_sizes=sizes, allow_negative_indices=negative)
     run = partial(swapping, primitives.dynamic_slice_p, read, stock)
@@ -71,6 +72,17 @@ def _update(operand: jax.Array, update: jax.Array, start_indices: Any, negative:
     stock = partial(lax.dynamic_update_slice, allow_negative_indices=negative)
     run = partial(swapping, primitives.dynamic_update_slice_p, write, stock)
     return left_to_xla(run, (operand, update, start_indices), jax.typeof(operand).sharding.spec)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _read(sizes: Sequence[int], operand: jax.Array, starts: Sequence[jax.Array]) -> jax.Array:
+    return _get(operand, starts, sizes)
+
+
+@_read.defjvp
+def _read_jvp(sizes: Sequence[int], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # Fused into a residual, the read could follow a later write, and XLA would copy the array.
+    return snapshot(_read(sizes, *primals))[1], _read(sizes, tangents[0], primals[1])
 
 
 @jax.custom_jvp
@@ -96,7 +108,7 @@ def _write_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 def _exchange(starts: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Writes a part and returns what it replaces. This is its own transpose."""
     whole, part = arrays
-    never, old = snapshot(_read(whole, starts, part.shape))
+    never, old = snapshot(_get(whole, starts, part.shape))
     # Unless the write waits for the read, XLA copies the whole array to keep them apart.
     return [_write(whole, lax.select(never, old, part), *starts), old]
 
@@ -123,5 +135,5 @@ def _clamped(starts: Sequence[jax.Array], shape: Any, sizes: Any) -> list[jax.Ar
     return clamped
 
 
-_read = partial(lax.dynamic_slice, allow_negative_indices=False)
+_get = partial(lax.dynamic_slice, allow_negative_indices=False)
 _put = partial(lax.dynamic_update_slice, allow_negative_indices=False)

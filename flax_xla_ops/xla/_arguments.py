@@ -44,10 +44,10 @@ def listed(name: str, values: Any, *, may_be_empty: bool = True) -> list[Any]:
 
 def alike(values: dict[str, Any], kind: str | None = None) -> list[jax.Array]:
     """Arrays of one dtype. Python numbers take it from the arrays beside them."""
-    arrays = {name: array(name, value) for name, value in values.items()}
     typed = [name for name, value in values.items() if not _is_untyped(value)]
-    leader = typed[0] if typed else next(iter(values))
-    dtype = arrays[leader].dtype if typed else jnp.result_type(*arrays.values())
+    leader = (typed or [*values])[0]
+    deciding = [leader] if typed else values
+    dtype = jnp.result_type(*(array(name, values[name]) for name in deciding))
     if kind:
         _check_kind(f"{leader} has dtype", dtype, kind)
     return [of_dtype(name, value, dtype, f"as {leader} has") for name, value in values.items()]

@@ -56,7 +56,7 @@ def dot_numbers(value: Any) -> Any:
     return contracting, (tuple(p.lhs_batch_dimensions), tuple(p.rhs_batch_dimensions))
 
 
-def indexing_numbers(value: Any, indices: jax.Array, kind: Any) -> tuple[Any, jax.Array]:
+def indexing_numbers(value: Any, name: str, indices: jax.Array, kind: Any) -> tuple[Any, jax.Array]:
     """lax's numbers for a gather or scatter, and ``indices`` with their vectors last."""
     if isinstance(value, kind):
         return frozen(value), indices
@@ -66,7 +66,7 @@ def indexing_numbers(value: Any, indices: jax.Array, kind: Any) -> tuple[Any, ja
     )
     if not 0 <= vector_dim <= indices.ndim or vector_dim in index_batch:
         raise ValueError(
-            f"{_NAME} has index_vector_dim {vector_dim}, but the indices have rank {indices.ndim}. "
+            f"{_NAME} has index_vector_dim {vector_dim}, but {name} has rank {indices.ndim}. "
             f"Use a dimension from 0 to {indices.ndim} that is not a batching dimension."
         )
     implicit = vector_dim == indices.ndim

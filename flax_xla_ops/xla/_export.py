@@ -16,7 +16,7 @@ def blaming(culprit: str) -> Iterator[None]:
     """Puts ``culprit`` before the message of any error about arguments."""
     try:
         yield
-    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+    except (TypeError, ValueError, IndexError, OverflowError, NotImplementedError) as error:
         error.args = (f"{culprit}: {error}",)
         raise
 

@@ -1,9 +1,7 @@
 """Ops that move data: slices, padding, gather, scatter, split and concat."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,9 +10,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.dtypes import read_summing_wide
-from flax_xla_ops.ops.padding import padded
-from flax_xla_ops.ops.windows.axis import dilated, is_static
+from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops.ops.gathers import clamped_gather
+from flax_xla_ops.ops.padding import padded, padded_shape
+from flax_xla_ops.ops.windows.axis import is_static
 from flax_xla_ops.xla import _arguments as check
 from flax_xla_ops.xla._dimension_numbers import indexing_numbers
 from flax_xla_ops.xla._export import xla_op
@@ -33,7 +32,7 @@ def xla_dynamic_slice(
     """
     x = check.array("input", input)
     sizes = check.constant("size_indices", size_indices, [x.ndim], least=0)
-    _check_within(f"size_indices is {list(sizes)}", sizes, x)
+    _check_within(f"size_indices is {list(sizes)}", sizes, x.shape)
     starts = _starts("start_indices", start_indices, x)
     return ops.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
 
@@ -44,7 +43,7 @@ def xla_dynamic_update_slice(
 ) -> jax.Array:
     """``input`` with ``update`` written at ``indices``, clamped as in ``xla_dynamic_slice``."""
     x, update = check.alike({"input": input, "update": update})
-    _check_within(f"update has shape {update.shape}", update.shape, x)
+    _check_within(f"update has shape {update.shape}", update.shape, x.shape)
     starts = _starts("indices", indices, x)
     return ops.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
 
@@ -64,11 +63,11 @@ def xla_pad(
     high = check.constant("padding_high", padding_high, [x.ndim])
     interior = check.constant("padding_interior", padding_interior, [x.ndim], least=0)
     edges = tuple(zip(low, high, interior, strict=True))
-    shape = [dilated(n, gap + 1) + a + b for n, (a, b, gap) in zip(x.shape, edges, strict=True)]
+    shape = padded_shape(x.shape, edges)
     if any(is_static(size) and size < 0 for size in shape):
         raise ValueError(
             f"padding_low is {list(low)} and padding_high {list(high)}, which leave an input "
-            f"of shape {x.shape} with shape {tuple(shape)}. Crop less."
+            f"of shape {x.shape} with shape {shape}. Crop less."
         )
     return padded(x, check.scalar("padding_value", value), edges)
 
@@ -85,12 +84,14 @@ def xla_gather(
     """``lax.gather`` with clamped starts, and index vectors along any dimension."""
     x, given = check.array("operand", operand), check.indices("start_indices", start_indices)
     sizes = check.constant("slice_sizes", slice_sizes, [x.ndim], least=0)
-    numbers, starts = indexing_numbers(dimension_numbers, given, lax.GatherDimensionNumbers)
+    numbers, starts = indexing_numbers(
+        dimension_numbers, "start_indices", given, lax.GatherDimensionNumbers
+    )
     is_sorted = check.flag("indices_are_sorted", indices_are_sorted)
     with check.fitting(
         operand=x, start_indices=given, slice_sizes=sizes, dimension_numbers=numbers
     ):
-        return _gather(x, starts, numbers, sizes, is_sorted)
+        return clamped_gather(x, starts, numbers, sizes, is_sorted)
 
 
 @xla_op
@@ -106,7 +107,9 @@ def xla_scatter(
     """``ops.scatter``. A window that is not wholly inside is dropped."""
     x, updates = check.alike({"operand": operand, "updates": updates})
     given = check.indices("scatter_indices", scatter_indices)
-    numbers, starts = indexing_numbers(dimension_numbers, given, lax.ScatterDimensionNumbers)
+    numbers, starts = indexing_numbers(
+        dimension_numbers, "scatter_indices", given, lax.ScatterDimensionNumbers
+    )
     combine = adapted("update_computation", update_computation)
     is_sorted = check.flag("indices_are_sorted", indices_are_sorted)
     with check.fitting(
@@ -134,10 +137,15 @@ def xla_split_nd(
             f"num_splits is {list(counts)}, which does not divide an input of shape {x.shape} "
             f"with paddings {list(extra)}. Pad each dimension to a multiple."
         )
-    pieces = [lax.pad(x, x.dtype.type(0), [(0, more, 0) for more in extra])]
-    for dim, count in enumerate(counts):
-        pieces = [part for piece in pieces for part in jnp.split(piece, count, dim)]
-    return pieces
+
+    def run(x: jax.Array) -> list[jax.Array]:
+        pieces = [lax.pad(x, x.dtype.type(0), [(0, more, 0) for more in extra])]
+        for dim, count in enumerate(counts):
+            pieces = [part for piece in pieces for part in jnp.split(piece, count, dim)]
+        return pieces
+
+    shape = [(size + more) // n for size, more, n in zip(x.shape, extra, counts, strict=True)]
+    return left_to_xla(run, [x], inherited_spec(jax.typeof(x), shape))
 
 
 @xla_op
@@ -154,18 +162,16 @@ def xla_concat_nd(
             f"inputs has {len(pieces)} pieces, but num_concats {list(counts)} "
             f"needs {math.prod(counts)}."
         )
-    for dim, count in reversed(list(enumerate(counts))):
-        pieces = [lax.concatenate(pieces[i : i + count], dim) for i in range(0, len(pieces), count)]
-    (whole,) = pieces
-    _check_within(f"paddings is {list(extra)}", extra, whole)
-    return whole[tuple(slice(size - more) for size, more in zip(whole.shape, extra, strict=True))]
+    joined = tuple(size * count for size, count in zip(shape, counts, strict=True))
+    _check_within(f"paddings is {list(extra)}", extra, joined)
+    trimmed = [size - more for size, more in zip(joined, extra, strict=True)]
 
+    def run(pieces: list[jax.Array]) -> jax.Array:
+        for dim, n in reversed(list(enumerate(counts))):
+            pieces = [lax.concatenate(pieces[i : i + n], dim) for i in range(0, len(pieces), n)]
+        return lax.slice(pieces[0], [0] * len(trimmed), trimmed)
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _gather(x: jax.Array, starts: jax.Array, numbers: Any, sizes: Any, is_sorted: bool) -> Any:
-    # In its default mode lax gives a clamped slice no gradient.
-    options = {"slice_sizes": sizes, "indices_are_sorted": is_sorted, "mode": "clip"}
-    return read_summing_wide(partial(lax.gather, dimension_numbers=numbers, **options), x, starts)
+    return left_to_xla(run, [pieces], inherited_spec(jax.typeof(pieces[0]), trimmed))
 
 
 def _starts(name: str, value: Any, x: jax.Array) -> jax.Array:
@@ -178,10 +184,10 @@ def _starts(name: str, value: Any, x: jax.Array) -> jax.Array:
     return starts
 
 
-def _check_within(subject: str, sizes: Sequence[int], x: jax.Array) -> None:
-    pairs = itertools.zip_longest(sizes, x.shape)
-    if len(sizes) != x.ndim or any(is_static(a, b) and a > b for a, b in pairs):
-        raise ValueError(f"{subject}, which does not fit in an array of shape {x.shape}.")
+def _check_within(subject: str, sizes: Sequence[int], shape: tuple[int, ...]) -> None:
+    pairs = zip(sizes, shape, strict=False)
+    if len(sizes) != len(shape) or any(is_static(a, b) and a > b for a, b in pairs):
+        raise ValueError(f"{subject}, which does not fit in an array of shape {shape}.")
 
 
 def _grid(name: str, counts: Any, paddings: Any, rank: int) -> tuple[Any, Any]:

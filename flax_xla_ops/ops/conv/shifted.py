@@ -36,7 +36,7 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     """One kernel row at a time: a fused sum along each image row, then a reduction."""
     frame = Frame.of(problem.axes, problem.split)
     x, g = recompute_after(frame.gather(x), frame.outputs(g))
-    x = materialize(frame.inputs(x))
+    x, g = materialize(frame.inputs(x.astype(problem.dtype))), g.astype(problem.dtype)
     *others, last = frame.axes
     leading, dims = tuple(others), spatial_dims(x, frame.axes)
 

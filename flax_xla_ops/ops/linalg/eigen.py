@@ -46,11 +46,14 @@ def eigh(a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True) -
     a = m.as_matrices(a, square=True)
     if UPLO not in (None, "L", "U"):
         raise ValueError(f"UPLO is {UPLO!r}. Pass 'L' or 'U'.")
-    whole = widened(a)
-    if not symmetrize_input:
-        lower = m.adjoint(whole) if UPLO == "U" else whole
-        whole = jnp.where(jnp.tri(a.shape[-1], dtype=bool), lower, m.adjoint(lower))
-    w, v = _eigh(m.hermitian_part(whole), float(jnp.finfo(a.dtype).eps))
+
+    def run(whole: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if not symmetrize_input:
+            lower = m.adjoint(whole) if UPLO == "U" else whole
+            whole = jnp.where(jnp.tri(a.shape[-1], dtype=bool), lower, m.adjoint(lower))
+        return _eigh(m.hermitian_part(whole), float(jnp.finfo(a.dtype).eps))
+
+    w, v = m.on_whole_matrices(run, widened(a))
     return EighResult(w.astype(a.real.dtype), v.astype(a.dtype))
 
 

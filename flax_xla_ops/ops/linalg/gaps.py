@@ -71,7 +71,7 @@ def torque_over_gap(torque: jax.Array, a: Side, b: Side, epsilon: float) -> jax.
         slope = jnp.maximum(abs(a.value_cotangent), abs(b.value_cotangent))
         symmetric = abs(a.value_cotangent - b.value_cotangent) <= epsilon**0.5 * slope
         determined = (pull == 0) & symmetric
-        swamped = is_noise & (noise > abs(gap) * slope / 4)
+        swamped = is_noise & (noise > abs(gap) * slope)
         tied |= swamped & (abs(gap) <= _SPLIT_BY_ROUNDING * rounding * largest)
     quotient = torque / jnp.where(tied, 1, gap)
     return jnp.where(tied, jnp.where(determined, 0, jnp.nan), quotient)

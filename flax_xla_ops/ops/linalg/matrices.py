@@ -1,8 +1,13 @@
 """What the decompositions share about their input."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from flax_xla_ops._core.mesh import left_to_xla
 
 
 def as_matrices(a: ArrayLike, *, square: bool) -> jax.Array:
@@ -11,6 +16,11 @@ def as_matrices(a: ArrayLike, *, square: bool) -> jax.Array:
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         raise ValueError(f"a has shape {a.shape}. Pass [..., {'n' if square else 'm'}, n].")
     return a if jnp.issubdtype(a.dtype, jnp.inexact) else a.astype(float)
+
+
+def on_whole_matrices(run: Callable[..., Any], a: jax.Array) -> Any:
+    """``run(a)``. On Explicit axes the results keep only the split of the batch."""
+    return left_to_xla(run, [a], jax.P(*jax.typeof(a).sharding.spec[:-2]))
 
 
 def adjoint(a: jax.Array) -> jax.Array:

@@ -31,11 +31,14 @@ def matrix_function(a: ArrayLike, f: Callable[[jax.Array], jax.Array]) -> jax.Ar
         >>> print(jax.grad(root)(jnp.eye(2))[0])
         [0.   0.25]
     """
-    a = m.as_matrices(a, square=True)
-    traced = ScalarFunction.trace(f, widened(jnp.zeros_like(a, shape=())).real)
-    if [result.shape for result in traced.result_types] != [()]:
-        raise TypeError(f"f returns {traced.result_types}. It must map a scalar to a scalar.")
-    return _matrix_function(a, traced)
+
+    def run(a: jax.Array) -> jax.Array:
+        traced = ScalarFunction.trace(f, widened(jnp.zeros_like(a, shape=())).real)
+        if [result.shape for result in traced.result_types] != [()]:
+            raise TypeError(f"f returns {traced.result_types}. It must map a scalar to a scalar.")
+        return _matrix_function(a, traced)
+
+    return m.on_whole_matrices(run, m.as_matrices(a, square=True))
 
 
 @jax.jit

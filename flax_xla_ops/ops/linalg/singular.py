@@ -58,14 +58,19 @@ def svd(
         [0.  0.5]
     """
     a = m.as_matrices(a, square=hermitian)
-    whole = m.hermitian_part(widened(a)) if hermitian else widened(a)
-    kept = slice(*subset_by_index or [None])
-    if not compute_uv:
-        s = jnp.linalg.svd(whole, compute_uv=False, hermitian=hermitian)
-        return s[..., kept].astype(a.real.dtype)
-    if full_matrices and subset_by_index not in (None, (0, min(a.shape[-2:]))):
+    if compute_uv and full_matrices and subset_by_index not in (None, (0, min(a.shape[-2:]))):
         raise ValueError(f"subset_by_index is {subset_by_index}. It needs full_matrices=False.")
-    u, s, vh = _svd(whole, full_matrices, hermitian, float(jnp.finfo(a.dtype).eps))
+
+    def run(whole: jax.Array) -> Any:
+        whole = m.hermitian_part(whole) if hermitian else whole
+        if not compute_uv:
+            return jnp.linalg.svd(whole, compute_uv=False, hermitian=hermitian)
+        return _svd(whole, full_matrices, hermitian, float(jnp.finfo(a.dtype).eps))
+
+    results, kept = m.on_whole_matrices(run, widened(a)), slice(*subset_by_index or [None])
+    if not compute_uv:
+        return results[..., kept].astype(a.real.dtype)
+    u, s, vh = results
     if not full_matrices:
         u, s, vh = u[..., kept], s[..., kept], vh[..., kept, :]
     return SVDResult(u.astype(a.dtype), s.astype(a.real.dtype), vh.astype(a.dtype))
@@ -80,15 +85,18 @@ def _svd(a: jax.Array, full: bool, hermitian: bool, epsilon: float) -> tuple[jax
 def _svd_jvp(full: bool, hermitian: bool, epsilon: float, primals: Any, tangents: Any) -> Any:
     u, s, vh = _svd(*primals, full, hermitian, epsilon)
     (da,) = tangents
-    of_tall = partial(linear_map, _forward, partial(_backward, epsilon))
-    if da.shape[-2] >= da.shape[-1]:
+    tall = da.shape[-2] >= da.shape[-1]
+    of_tall = partial(linear_map, partial(_forward, tall), partial(_backward, tall, epsilon))
+    if tall:
         du, ds, dv = of_tall([u, s, m.adjoint(vh)], [da])
     else:
         dv, ds, du = of_tall([m.adjoint(vh), s, u], [m.adjoint(da)])
     return (u, s, vh), (du, ds, m.adjoint(dv))
 
 
-def _forward(known: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> list[jax.Array]:
+def _forward(
+    phase_to_u: bool, known: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> list[jax.Array]:
     all_of_u, s, v = known
     u, surplus = jnp.split(all_of_u, [s.shape[-1]], -1)
     moved = m.product(*tangents, v)
@@ -97,8 +105,8 @@ def _forward(known: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> list[
     rows, columns = s[..., None], s[..., None, :]
     together = turn_rate(jnp.where(m.is_diagonal(v), 0, stretch), columns - rows)
     apart = turn_rate((coupling - m.adjoint(coupling)) / 2, columns + rows)
-    # As in JAX, a complex pair's change of phase goes wholly to U.
-    together = jnp.where(m.is_diagonal(v), apart, together)
+    # As in JAX, a complex pair's change of phase goes wholly to the left vector.
+    together = jnp.where(m.is_diagonal(v), apart if phase_to_u else -apart, together)
     du = m.product(u, together + apart)
     if surplus.shape[-1]:
         tilt = turn_rate(m.product(m.adjoint(surplus), moved), columns)
@@ -109,7 +117,9 @@ def _forward(known: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> list[
     return [du, m.diagonal(stretch).real, m.product(v, together - apart)]
 
 
-def _backward(epsilon: float, known: Sequence[jax.Array], cotangents: Any) -> list[jax.Array]:
+def _backward(
+    phase_to_u: bool, epsilon: float, known: Sequence[jax.Array], cotangents: Any
+) -> list[jax.Array]:
     (all_of_u, s, v), (by_all_of_u, by_s, by_v) = known, cotangents
     u, surplus = jnp.split(all_of_u, [s.shape[-1]], -1)
     stretch = jnp.zeros_like(v) if by_s is None else m.from_diagonal(by_s.astype(v.dtype))
@@ -126,7 +136,9 @@ def _backward(epsilon: float, known: Sequence[jax.Array], cotangents: Any) -> li
 
     torque_u, torque_v = ((on - m.adjoint(on)) / 2 for on in (on_u, on_v))
     together = over_gap(torque_u + torque_v, side.as_rows())
-    twist = jnp.where(m.is_diagonal(v), 2 * torque_u, torque_u - torque_v)
+    twist = jnp.where(
+        m.is_diagonal(v), 2 * (torque_u if phase_to_u else -torque_v), torque_u - torque_v
+    )
     apart = over_gap(twist, side.scaled(-1).as_rows())
     if not jnp.iscomplexobj(v):  # a real pair has no phase
         apart = jnp.where(m.is_diagonal(v), 0, apart)

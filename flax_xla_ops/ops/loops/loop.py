@@ -15,7 +15,6 @@ from jax.interpreters import partial_eval
 from flax_xla_ops._core.arguments import integer
 from flax_xla_ops._core.dtypes import widened
 from flax_xla_ops._core.linear import chosen, jvp_of_chosen, linear_map, replaced
-from flax_xla_ops._core.mesh import vary_alike, varying_axes
 from flax_xla_ops._core.twin import swapping
 from flax_xla_ops.ops.loops.reversal import State, fold_backwards, kept_if
 
@@ -88,11 +87,12 @@ class _Loop:
 
     def counted(self, operands: Sequence[Any]) -> tuple[jax.Array, State]:
         """How many steps it takes, and its last state."""
-        (zero,) = vary_alike([jnp.int32(0)], varying_axes(*self.cond_jaxpr.out_avals))
+        first = self.split(operands)[2]
+        zero = self.goes_on(operands, first).astype("int32") * 0  # placed as the condition is
         return self.run(
             lambda at: self.goes_on(operands, at[1]),
             lambda at: (at[0] + 1, self.step(operands, at[1])),
-            (zero, self.split(operands)[2]),
+            (zero, first),
         )
 
 

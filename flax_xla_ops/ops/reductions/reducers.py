@@ -91,7 +91,7 @@ def frozen_unless(counts: jax.Array, x: jax.Array) -> jax.Array:
 
 def filler(x: jax.Array) -> jax.Array:
     """A value to put where nothing counts, at which a reducer is as smooth as on the data."""
-    return lax.stop_gradient(x[(0,) * x.ndim]) if x.size else jnp.ones_like(x, shape=())
+    return lax.stop_gradient(x[(0,) * x.ndim]) if x.size != 0 else jnp.ones_like(x, shape=())
 
 
 def left_fold(

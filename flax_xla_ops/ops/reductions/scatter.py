@@ -20,7 +20,7 @@ from flax_xla_ops.ops.reductions.reducers import (
     merged,
     trace_reducer,
 )
-from flax_xla_ops.ops.sorting.order import stable_order
+from flax_xla_ops.ops.sorting import sort_key_val
 
 Numbers = lax.ScatterDimensionNumbers
 Mode = lax.GatherScatterMode
@@ -185,8 +185,8 @@ def _scatter_rows(
     combine: ScalarFunction, table: jax.Array, targets: jax.Array, rows: jax.Array
 ) -> jax.Array:
     """Brings each target's rows together and folds them in one pass. Target -1 is dropped."""
-    order = stable_order([targets])
-    targets, rows = targets[order], rows[order]
+    targets, order = sort_key_val(targets, jnp.arange(targets.shape[0]))
+    rows = rows.at[order].get(unique_indices=True)
     lands = targets >= 0
     opens = (targets != jnp.pad(targets[:-1], (1, 0), constant_values=-1)) | ~lands
     closes = targets != jnp.pad(targets[1:], (0, 1), constant_values=-1)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from flax_xla_ops._core.arguments import frozen, padding_pairs, per_axis
+from flax_xla_ops.ops.padding import pad_then_crop
 from flax_xla_ops.ops.reductions.reducers import Arrays, left_fold
 from flax_xla_ops.ops.windows.axis import (
     PADDINGS,
@@ -76,6 +77,6 @@ def _by_phase(x: jax.Array, fill: Any, axes: Axes) -> jax.Array:
         (a.low, count * a.stride - a.low - dilated(a.size, a.input_dilation), a.input_dilation - 1)
         for a, count in zip(axes, steps, strict=True)
     ]
-    x = lax.pad(x, jnp.asarray(fill, x.dtype), edges)
+    x = pad_then_crop(x, fill, edges)
     x = x.reshape([n for a, count in zip(axes, steps, strict=True) for n in (count, a.stride)])
     return x.transpose([*range(1, x.ndim, 2), *range(0, x.ndim, 2)])

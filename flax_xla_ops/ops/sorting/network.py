@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from flax_xla_ops._core.linear import chosen, replaced
 from flax_xla_ops._core.mesh import left_to_xla
 from flax_xla_ops._core.scalars import ScalarFunction
-from flax_xla_ops.ops.sorting.functions import reordered
+from flax_xla_ops.ops.sorting.order import reordered
 
 
 def sort_with(

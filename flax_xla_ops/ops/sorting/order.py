@@ -1,16 +1,10 @@
 """Integer keys for any ordered dtype, and the permutation that sorts them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
-
-from flax_xla_ops._core.lowering import Lane
-from flax_xla_ops._core.mesh import Split
-from flax_xla_ops._core.primitive import def_leading_batch, define
 
 
 def total_order_key(x: jax.Array) -> jax.Array:
@@ -35,11 +29,23 @@ def lax_order_key(x: jax.Array) -> jax.Array:
 
 
 def stable_order(keys: Sequence[jax.Array]) -> jax.Array:
-    """The indices that sort the last dimension by these signed integers, the first foremost."""
-    order = _order_p.bind(keys[-1])
+    """The indices that sort the last dimension by these signed integers, the first foremost.
+
+    Its 64-bit arithmetic survives no transformation, so it is for lowerings only.
+    """
+    order = _by_one_key(keys[-1])
     for key in reversed(keys[:-1]):
-        order = in_order(order, _order_p.bind(in_order(key, order)))
+        order = in_order(order, _by_one_key(in_order(key, order)))
     return order
+
+
+def _by_one_key(key: jax.Array) -> jax.Array:
+    """XLA sorts one array of integers several times faster than two, so the index rides along."""
+    indices = lax.broadcasted_iota("int32", key.shape, key.ndim - 1)
+    if key.dtype.itemsize > 4:
+        return lax.sort_key_val(key, indices)[1]
+    with jax.enable_x64(True):
+        return lax.sort(key.astype("int64") << 32 | indices.astype("int64")).astype("int32")
 
 
 def in_order(x: jax.Array, order: jax.Array) -> jax.Array:
@@ -53,29 +59,10 @@ def in_order(x: jax.Array, order: jax.Array) -> jax.Array:
     )
 
 
-def _with_indices(key: jax.Array, *, split: Split) -> jax.Array:
-    return lax.sort_key_val(key, lax.broadcasted_iota("int32", key.shape, key.ndim - 1))[1]
-
-
-def _packed(key: jax.Array, *, split: Split) -> jax.Array:
-    """XLA sorts one array of integers several times faster than two, so the index rides along."""
-    if key.dtype.itemsize > 4:
-        return _with_indices(key, split=split)
-    with jax.enable_x64(True):
-        indices = lax.broadcasted_iota("int64", key.shape, key.ndim - 1)
-        return lax.sort(key.astype("int64") << 32 | indices).astype("int32")
-
-
-def _rows(key: Any) -> Iterator[Lane]:
-    return ((dim, dim) for dim in range(key.ndim - 1))
-
-
-_order_p = define(
-    "stable_order",
-    result_type=lambda key: key.update(dtype=jnp.dtype("int32"), weak_type=False),
-    algorithm=_packed,
-    lanes=_rows,
-    off_cpu=_with_indices,
-)
-def_leading_batch(_order_p)
-ad.defjvp(_order_p, None)
+def reordered(
+    arrays: Sequence[jax.Array], dimension: int, order: Callable[[list[jax.Array]], jax.Array]
+) -> list[jax.Array]:
+    """Permutes ``dimension`` by ``order(arrays)``, which sees that dimension last."""
+    rows = [jnp.moveaxis(x, dimension, -1) for x in arrays]
+    indices = order(rows)
+    return [jnp.moveaxis(in_order(x, indices), -1, dimension) for x in rows]
