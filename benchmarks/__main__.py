@@ -1,4 +1,4 @@
-"""Prints how much faster than stock Flax each training step and layer runs."""
+"""Prints how much faster than stock each training step, layer and op runs."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from functools import partial
 import flax
 import jax
 
-from benchmarks import layers, steps
+from benchmarks import functions, layers, steps
 from benchmarks.timing import compare
 from flax_xla_ops import spmd
 
@@ -16,6 +16,7 @@ SUITES = {
     "steps": steps.workloads,
     "layers": partial(layers.workloads, backward=True),
     "forward": partial(layers.workloads, backward=False),
+    "ops": functions.workloads,
 }
 
 

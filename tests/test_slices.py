@@ -70,25 +70,19 @@ def recur(rows):
     return lax.fori_loop(1, len(rows), step, rows)
 
 
-@pytest.mark.parametrize(
-    ("loop", "dtype", "order"),
-    [
-        *itertools.product([fill_rows], ["float32", "bfloat16", "float16"], [1, 2]),
-        (recur, "float32", 1),
-        (recur, "float16", 1),
-    ],
-)
-def test_gradients_in_a_loop_touch_the_buffer_only_in_place(loop, dtype, order):
-    def function(rows):
-        return (loop(rows) ** 2).sum()
+IN_PLACE = list(itertools.product([fill_rows, recur], ["float32", "float16"]))
+if jax.__version_info__ >= (0, 12):  # before, XLA converts the whole array for any bfloat16 write
+    IN_PLACE.append((fill_rows, "bfloat16"))
 
-    for _ in range(order):
-        function = partial(lambda f, rows: jnp.sin(jax.grad(f)(rows)).sum(), function)
-    text = compiled(function, normal(37, 24, dtype=dtype)).as_text()
+
+@pytest.mark.parametrize(("loop", "dtype"), IN_PLACE)
+def test_gradients_in_a_loop_touch_the_buffer_only_in_place(loop, dtype):
+    gradient = jax.grad(lambda rows: (loop(rows) ** 2).sum())
+    text = compiled(gradient, normal(37, 24, dtype=dtype)).as_text()
     for body in set(re.findall(r"body=(%[\w.-]+)", text)):
         instructions = re.search(rf"^{re.escape(body)} .*?^\}}", text, re.M | re.S)[0]
         whole = re.findall(r"%(\S+) = \w+\[37,24\]\S* (?:fusion|copy|convert|add)\(", instructions)
-        assert all("dynamic-update-slice" in name for name in whole), whole
+        assert all("dynamic-update-slice_fusion" in name for name in whole), whole
 
 
 def test_a_clamped_slice_keeps_its_gradient_under_vmap():

@@ -78,7 +78,8 @@ def _written(saved: jax.Array, place: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _longest(count: jax.Array) -> jax.Array:
-    return lax.pmax(_most_under_vmap(count), tuple(varying_axes(count)))
+    most, mesh_axes = _most_under_vmap(count), tuple(varying_axes(count))
+    return lax.pmax(most, mesh_axes) if mesh_axes else most
 
 
 @jax.custom_batching.custom_vmap

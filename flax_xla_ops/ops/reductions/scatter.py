@@ -115,7 +115,7 @@ def scatter_by(
     # As in ``dynamic_update_slice``, the updates may have been read from the operand.
     wide, updates = as_arguments(combine, [operand, snapshot(updates)[1]])
     in_order = partial(_in_order, numbers=numbers, mode=mode)
-    if native := _native(combine, options.get("unique_indices", False)):
+    if native := _native(combine, mode, options.get("unique_indices", False)):
         result = native(wide, indices, updates, **options)
     elif combine.primitive is lax.mul_p:
         product = jax.custom_jvp(partial(lax.scatter_mul, **options))
@@ -126,17 +126,17 @@ def scatter_by(
     return result.astype(operand.dtype)
 
 
-def _native(combine: ScalarFunction, unique: bool) -> Callable[..., jax.Array] | None:
+def _native(combine: ScalarFunction, mode: Mode, unique: bool) -> Callable[..., jax.Array] | None:
     """The scatter of lax's that does this and is differentiable, if there is one."""
     if list(combine.jaxpr.outvars) == [combine.jaxpr.invars[1]]:
         return lax.scatter
     differentiable: dict[Any, Any] = {
         lax.add_p: lax.scatter_add,
         lax.sub_p: lax.scatter_sub,
-        lax.max_p: lax.scatter_max,
-        lax.min_p: lax.scatter_min,
         lax.mul_p: lax.scatter_mul if unique else None,
     }
+    if mode != Mode.CLIP:  # JAX 0.10 gives these a wrong gradient at clipped indices
+        differentiable |= {lax.max_p: lax.scatter_max, lax.min_p: lax.scatter_min}
     return differentiable.get(combine.primitive)
 
 
