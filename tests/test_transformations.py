@@ -3,7 +3,7 @@
 The ops and their references are in ``cases.py``.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -174,13 +174,38 @@ TRANSFORMATIONS = [
     export_for_every_platform,
 ]
 
+# These give what a simpler transformation gives, so the reference is run only under that.
+SAME_AS = {
+    eager: jit,
+    export: jit,
+    export_with_symbolic_batch: checkpoint,
+    export_for_every_platform: checkpoint,
+    shard_map_over_one_axis: shard_map,
+    shard_map_over_one_explicit_axis: shard_map,
+    shard_map_unchecked: shard_map,
+}
+
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
-@each_case
+@pytest.fixture(autouse=True, scope="module")
+def _compile_quickly():
+    """This suite tests rules, not generated code."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@cache
+def expected(transform, case):
+    return jax.device_get(transform(case.reference, case))
+
+
 @pytest.mark.parametrize("transform", TRANSFORMATIONS)
+@each_case
 def test_transformation(transform, case):
-    assert_close(transform(case.ours, case), transform(case.reference, case), 2e-5)
+    want = expected(SAME_AS.get(transform, transform), case)
+    assert_close(transform(case.ours, case), want, 2e-5)
 
 
 @each_case
@@ -196,7 +221,7 @@ def test_transformation(transform, case):
 )
 def test_on_a_mesh(kind, spec, case):
     x, *rest = case.operands()
-    want = jit(case.reference, case)
+    want = expected(jit, case)
     with mesh_of(kind, d=2, e=2):
         assert_close(jax.jit(with_gradients(case.ours))(jax.device_put(x, spec), *rest), want, 2e-5)
 

@@ -17,6 +17,8 @@ from flax_xla_ops.ops.windows.frame import Frame
 from flax_xla_ops.ops.windows.phases import sum_over_taps
 from flax_xla_ops.ops.windows.taps import spatial_dims, take, tap_runs
 
+_CHEAP_TO_REPEAT = 9
+
 
 def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     frame = Frame.of(problem.axes, problem.split)
@@ -27,7 +29,9 @@ def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
         return sum_over_taps(lax.mul, kernel, [_facing_outputs(x, index, problem)], frame.axes)
 
     if problem.inputs == 1:
-        return frame.restore(from_input(0))
+        # Left alone, XLA repeats the whole sum in each reader and keeps its padded input.
+        y = from_input(0)
+        return frame.restore(materialize(y) if problem.taps > _CHEAP_TO_REPEAT else y)
     zero = jnp.zeros_like(jax.eval_shape(lambda: from_input(0)))
     return frame.restore(lax.fori_loop(0, problem.inputs, lambda i, y: y + from_input(i), zero))
 
