@@ -66,7 +66,7 @@ def test_a_long_loop_needs_no_more_memory_than_its_checkpoints():
     x, rate, count = np.ones(64), 1 + 1e-5, 100_000
     gradient = compiled(jax.grad(total), rate, x, count)
     np.testing.assert_allclose(gradient(rate, x, count), 64 * count * rate ** (count - 1), 1e-9)
-    assert gradient.memory_analysis().temp_size_in_bytes < 2 * 33 * x.nbytes
+    assert gradient.memory_analysis().temp_size_in_bytes < 2 * 65 * x.nbytes
 
 
 @pytest.mark.parametrize(("count", "checkpoints"), [(30, 32), (100, 4), (1000, 32)])

@@ -26,13 +26,13 @@ def while_loop(
     body_fun: Callable[[Carry], Carry],
     init_val: Carry,
     *,
-    checkpoints: int = 32,
+    checkpoints: int = 64,
 ) -> Carry:
     """``lax.while_loop``, with reverse mode and no bound on the number of steps.
 
     The backward pass keeps ``checkpoints`` copies of the state, however long the loop
-    runs, and recomputes the others. With the default it reruns each step about 2.5 times
-    in a loop of 1,000, and 4.3 times in one of 100,000. Effects in the body are rerun too.
+    runs, and recomputes the others. With the default it reruns each step about 1.9 times
+    in a loop of 1,000, and 3.5 times in one of 100,000. Effects in the body are rerun too.
     Undifferentiated, it is lax's loop.
 
     Args:
