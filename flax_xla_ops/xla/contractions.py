@@ -147,18 +147,18 @@ def _in_dtype(contract: Callable[..., jax.Array], lhs: Any, rhs: Any, preferred:
     lhs, rhs = check.array("lhs", lhs, "numbers"), check.array("rhs", rhs, "numbers")
     if wanted.kind != "c" and (jnp.iscomplexobj(lhs) or jnp.iscomplexobj(rhs)):
         raise TypeError(f"preferred_element_type is {wanted}, but an operand is complex.")
-    common = jnp.result_type(lhs, rhs) if lhs.weak_type or rhs.weak_type else _holding(lhs, rhs)
+    weak = lhs.weak_type or rhs.weak_type
+    common = jnp.result_type(lhs, rhs) if weak else _holding(lhs.dtype, rhs.dtype)
     total = _holding(common, wanted)
-    if jnp.issubdtype(common, jnp.floating) != jnp.issubdtype(total, jnp.floating):
-        common = total
-    if common.kind != total.kind and total.kind in "ic":
+    # lax widens by itself only within one family of dtypes.
+    families = jnp.floating, jnp.signedinteger, jnp.unsignedinteger
+    if not any(jnp.issubdtype(common, f) and jnp.issubdtype(total, f) for f in families):
         common = total
     return contract(lhs.astype(common), rhs.astype(common), total).astype(wanted)
 
 
-def _holding(*arrays_or_dtypes: Any) -> np.dtype:
+def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
     """A dtype that holds both. Integers wrap alike in any dtype that is wide enough."""
-    a, b = (x.dtype if isinstance(x, jax.Array) else x for x in arrays_or_dtypes)
     if a == b:
         return a
     if a.kind in "iu" and b.kind in "iu":

@@ -9,9 +9,9 @@ from jax import lax
 
 from flax_xla_ops._core.mesh import vary_alike, varying_axes
 from flax_xla_ops.ops.loops.schedule import next_stride
+from flax_xla_ops.ops.loops.traced import Loop, State
 from flax_xla_ops.ops.slices import dynamic_update_slice
 
-State = list[jax.Array]
 Carry = TypeVar("Carry")
 
 
@@ -21,16 +21,14 @@ def fold_backwards(
     step: Callable[[State], State],
     first: State,
     count: jax.Array,
-    checkpoints: int,
-    while_loop: Callable[..., Any],
+    loop: Loop,
 ) -> Carry:
     """Calls ``visit(running, state, carry)`` on the state before each of ``count`` steps.
 
     Under ``vmap`` or ``shard_map`` all lanes follow the longest one's schedule. A lane
     that has ended sees its last state again, with ``running`` false.
-
-    ``while_loop`` runs the loops, so that they can be differentiated in turn.
     """
+    while_loop, checkpoints = loop.run, loop.checkpoints
 
     def advance(position_and_state: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         position, state = position_and_state
