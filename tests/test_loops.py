@@ -201,3 +201,20 @@ def test_undifferentiated_it_compiles_to_the_same_loop_as_lax():
 def test_too_few_checkpoints():
     with pytest.raises(ValueError, match=r"checkpoints is 1\. Pass an integer of at least 4"):
         repeat(jnp.sin, 3, 1.0, checkpoints=1)
+
+
+def test_refs():
+    total = jax.new_ref(0.0)
+
+    def step(x):
+        total[...] += x
+        return x + 1
+
+    assert ops.while_loop(lambda x: x < 4, step, 0.0) == 4
+    assert total[...] == 6
+
+
+def test_a_python_number_in_the_state_takes_the_bodys_dtype():
+    one = jnp.ones((), "bfloat16")
+    (total,) = xla_while([0.0], lambda total: total < 3, lambda total: total + one)
+    assert (total, total.dtype) == (3, one.dtype)

@@ -197,3 +197,46 @@ def test_eager_calls_compile_once():
     for _ in range(3):
         xla.xla_reduce(X, 0.0, [0], reducer)
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("size", [4, 64])
+def test_masked_logits_add_no_nan(size):
+    mask = np.where((np.arange(size) == 0) | (np.arange(size) > 20), -np.inf, 0)
+    x = normal(size)
+    got = jax.grad(lambda x: ops.reduce(x + mask, -jnp.inf, jnp.logaddexp, (0,)))(x)
+    assert_close(got, jax.nn.softmax(x + mask))
+    windows = partial(ops.reduce_window, computation=jnp.logaddexp, window_dimensions=(2,))
+    assert gradient_of_sum(lambda x: windows(x, -jnp.inf), jnp.array([0, -np.inf, 0])) == [1, 0, 1]
+
+
+def test_what_is_skipped_adds_no_nan_to_a_closure():
+    x = jnp.array([0.0, 1.0, 2.0])
+
+    def divide(k):
+        return lambda a, b: a + k / b
+
+    for total in (
+        lambda k: ops.scatter(x, np.array([[9], [0], [0]]), x, divide(k), ELEMENTS),
+        lambda k: ops.reduce(x, 0.0, divide(k), (0,), where=[False, True, True]),
+    ):
+        assert gradient_of_sum(total, 1.0) == 1.5
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("add", [lax.add, spelled_out])
+def test_huge_scatter_indices_are_dropped(add):
+    def scattered(updates):
+        indices = np.array([[2**32 + 1], [-(2**32) + 1], [2]])
+        return ops.scatter(jnp.zeros(3), indices, updates, add, ELEMENTS)
+
+    assert scattered(jnp.ones(3)).tolist() == gradient_of_sum(scattered, jnp.ones(3)) == [0, 0, 1]
+
+
+def test_scatter_and_gather_on_a_scalar():
+    nowhere, fields = np.zeros((2, 0), int), ((), (), ())
+
+    def run(x):
+        copies = xla.xla_gather(x, nowhere, [], lax.GatherDimensionNumbers(*fields), False)
+        return ops.scatter(x, nowhere, copies, lax.add, lax.ScatterDimensionNumbers(*fields))
+
+    assert jax.value_and_grad(run)(2.0) == (6, 3)

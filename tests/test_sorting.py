@@ -48,6 +48,12 @@ def test_top_k_matches_lax(dtype, k, axis):
     assert_same_bits(ops.top_k(x, k, axis=axis), lax.top_k(x, k, axis=axis))
 
 
+def test_unsigned_floats_and_arrays_as_constants():
+    x = jnp.array([4, 0.5, 1], "float8_e8m0fnu")
+    assert ops.sort(x, jnp.array(0)).astype(float).tolist() == [0.5, 1, 4]
+    assert ops.top_k(x, jnp.array(2))[1].tolist() == [0, 2]
+
+
 def test_gradients_at_ties_match_lax():
     def run(library, x):
         return (

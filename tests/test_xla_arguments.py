@@ -1,5 +1,6 @@
 """How the xla_* ops take TensorFlow's arguments, and refuse bad ones."""
 
+import dataclasses
 import gc
 import inspect
 import weakref
@@ -353,6 +354,24 @@ def test_python_scalars_take_the_dtype_beside_them(dtype):
 @pytest.mark.parametrize(("condition", "steps"), [(lambda n: 3 - n, 3), (lambda n: jnp.ones(0), 0)])
 def test_numeric_and_array_conditions(condition, steps):
     assert xla.xla_while([0], condition, lambda n: n + 1) == [steps]
+
+
+def test_a_weakly_typed_array_is_not_a_python_number():
+    large, numbers = jnp.full(2, 300), (([0], [0]), ([], []))
+    assert xla.xla_dot_v2(large, jnp.ones(2, "int8"), numbers, None, jnp.int32) == 600
+    with pytest.raises(TypeError, match="update has dtype int8"):
+        xla.xla_dynamic_update_slice(large, jnp.ones(1, "int8"), [0])
+
+
+def test_any_callable_is_a_function():
+    @dataclasses.dataclass(slots=True)
+    class Scaled:
+        factor: int
+
+        def __call__(self, a, b):
+            return a + self.factor * b
+
+    assert xla.xla_reduce(INTS[0], 0, [0], Scaled(2)) == 12
 
 
 def test_functions_are_not_kept_alive():

@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 
 from flax_xla_ops._core.mesh import vary_alike, varying_axes
 
+_MOST_COPIED_PER_ELEMENT = 8
 _ELEMENTWISE = lax.add_p, lax.max_p, lax.min_p, lax.ge_p, lax.le_p, lax.gt_p, lax.lt_p
 
 
@@ -75,18 +76,30 @@ class ScalarFunction:
         """Types ``values`` as varying over the ``shard_map`` axes that its arguments do."""
         return vary_alike(values, varying_axes(*self.argument_types))
 
-    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
-        """Applies it elementwise to arrays of one shape, and returns its results flat."""
-        if (primitive := self.primitive) and primitive in _ELEMENTWISE:
+    def __call__(self, *arrays: jax.Array, live: jax.Array | None = None) -> list[jax.Array]:
+        """Applies it elementwise to arrays of one shape, and returns its results flat.
+
+        Where ``live`` is false the results are constants: no derivative passes, not even a NaN.
+        """
+        if live is None and (primitive := self.primitive) and primitive in _ELEMENTWISE:
             return [primitive.bind(*self.typed(arrays))]
 
-        def apply(*scalars: jax.Array) -> list[jax.Array]:
-            results = jax.core.eval_jaxpr(self.jaxpr, self.closed_over, *scalars)
-            return self.typed([jnp.asarray(result) for result in results])
+        def apply(live: jax.Array | None, *scalars: jax.Array) -> list[jax.Array]:
+            def guarded(x: jax.Array) -> jax.Array:
+                small = isinstance(x.size, int) and x.size <= _MOST_COPIED_PER_ELEMENT
+                if live is None or not small or not jnp.issubdtype(x.dtype, jnp.inexact):
+                    return x
+                # Devices that share x cannot each hold it back.
+                shared = varying_axes(live) - varying_axes(x)
+                return x if shared else jnp.where(live, x, lax.stop_gradient(x))
+
+            closed_over = [guarded(jnp.asarray(x)) for x in self.closed_over]
+            results = jax.core.eval_jaxpr(self.jaxpr, closed_over, *map(guarded, scalars))
+            return list(map(guarded, self.typed([jnp.asarray(result) for result in results])))
 
         for _ in range(arrays[0].ndim):
             apply = jax.vmap(apply)
-        return apply(*self.typed(arrays))
+        return apply(live, *self.typed(arrays))
 
 
 def _scalar_type(x: jax.Array) -> Any:

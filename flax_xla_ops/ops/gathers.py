@@ -49,6 +49,8 @@ def clamped_gather(
     options: dict[str, Any] = {"slice_sizes": sizes, "indices_are_sorted": is_sorted}
     read = partial(lax.gather, dimension_numbers=numbers, mode="clip", **options)
     jax.eval_shape(read, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, starts)))  # checks
+    if not x.ndim:  # XLA fails on the scatter that is this gather's gradient
+        return read_summing_wide(partial(jnp.broadcast_to, shape=starts.shape[:-1]), x)
     windows = [
         entry if sizes[dim] == x.shape[dim] else None
         for dim, entry in enumerate(_entries(x))

@@ -56,7 +56,8 @@ def alike(values: dict[str, Any], kind: str | None = None) -> list[jax.Array]:
 def of_dtype(name: str, value: Any, dtype: np.dtype, why: str) -> jax.Array:
     """``value``, which must have ``dtype`` unless it is Python numbers that fit."""
     if _is_untyped(value) and not any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
-        exact = np.asarray(value)
+        with blaming(name):
+            exact = np.asarray(value)
         with np.errstate(all="ignore"):
             if jnp.issubdtype(dtype, jnp.inexact) or exact.dtype.kind == "c":
                 fits = exact.dtype.kind != "c" or dtype.kind == "c"
@@ -66,9 +67,14 @@ def of_dtype(name: str, value: Any, dtype: np.dtype, why: str) -> jax.Array:
                 return jnp.asarray(exact.astype(dtype))
         raise TypeError(f"{name} is {value!r}, which does not fit dtype {dtype}, {why}.")
     x = array(name, value)
-    if x.dtype != dtype and not (x.weak_type and jnp.result_type(x, dtype) == dtype):
+    if x.dtype != dtype and not (_is_untyped(value) and jnp.result_type(x, dtype) == dtype):
         raise TypeError(f"{name} has dtype {x.dtype}. It must have dtype {dtype}, {why}.")
     return x.astype(dtype)
+
+
+def is_weak_scalar(x: jax.Array) -> bool:
+    """Whether it stands for a Python number. ``jnp.full(3, 1.0)`` is weak too, but an array."""
+    return x.weak_type and not x.ndim
 
 
 def scalar(name: str, x: jax.Array) -> jax.Array:
@@ -179,7 +185,7 @@ def _check_kind(subject: str, dtype: np.dtype, kind: str) -> None:
 
 def _is_untyped(value: Any) -> bool:
     return all(
-        x.weak_type if isinstance(x, jax.Array) else type(x) in (bool, int, float, complex)
+        is_weak_scalar(x) if isinstance(x, jax.Array) else type(x) in (bool, int, float, complex)
         for x in jax.tree.leaves(value, is_leaf=lambda x: x is None)
     )
 

@@ -21,14 +21,19 @@ def adapted(name: str, function: Any, adapt: Function | None = None, *static: Ha
     """
     if not callable(function):
         raise TypeError(f"{name} is {function!r}. Pass a function.")
-    reference = weakref.ref(function)
+    try:
+        reference, known = weakref.ref(function), _adapted.setdefault(function, {})
+    except TypeError:  # it cannot be a key, so it is traced anew
+        reference, known = (lambda: function), {}  # type: ignore[assignment]
+    return known.setdefault((name, adapt, static), _calling(name, reference, adapt, static))
 
+
+def _calling(name: str, reference: Function, adapt: Function | None, static: Any) -> Function:
     def call(*args: Any) -> Any:
-        alive: Any = reference()
         with blaming(name):
-            return adapt(alive, *static, *args) if adapt else alive(*args)
+            return adapt(reference(), *static, *args) if adapt else reference()(*args)
 
-    return _adapted.setdefault(function, {}).setdefault((name, adapt, static), call)
+    return call
 
 
 def as_list(result: Any) -> list[Any]:

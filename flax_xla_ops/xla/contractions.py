@@ -147,8 +147,7 @@ def _in_dtype(contract: Callable[..., jax.Array], lhs: Any, rhs: Any, preferred:
     lhs, rhs = check.array("lhs", lhs, "numbers"), check.array("rhs", rhs, "numbers")
     if wanted.kind != "c" and (jnp.iscomplexobj(lhs) or jnp.iscomplexobj(rhs)):
         raise TypeError(f"preferred_element_type is {wanted}, but an operand is complex.")
-    weak = lhs.weak_type or rhs.weak_type
-    common = jnp.result_type(lhs, rhs) if weak else _holding(lhs.dtype, rhs.dtype)
+    common = _holding(lhs.dtype, rhs.dtype)
     total = _holding(common, wanted)
     # lax widens by itself only within one family of dtypes.
     families = jnp.floating, jnp.signedinteger, jnp.unsignedinteger

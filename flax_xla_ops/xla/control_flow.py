@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
@@ -67,7 +68,11 @@ def _branch(branch: Function, dtypes: Sequence[np.dtype], inputs: list[Any]) -> 
 
 
 def _step(body: Function, state: list[jax.Array]) -> list[jax.Array]:
-    results = _typed(body(*state), [x.dtype for x in state], "input")
+    returned, dtypes = as_list(body(*state)), [x.dtype for x in state]
+    for index, (x, result) in enumerate(zip(state, returned, strict=False)):
+        if check.is_weak_scalar(x):  # lax gives a Python number the dtype that it ends up with
+            dtypes[index] = jnp.result_type(x, check.array(f"result {index}", result))
+    results = _typed(returned, dtypes, "input")
     for index, pair in enumerate(zip(state, results, strict=True)):
         check.one_shape(dict(zip((f"input[{index}]", f"result {index}"), pair, strict=True)))
     return results

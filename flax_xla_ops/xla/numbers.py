@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops.ops.random_bits import random_bits
 from flax_xla_ops.xla import _arguments as check
-from flax_xla_ops.xla._export import xla_op
+from flax_xla_ops.xla._export import blaming, xla_op
 
 _THREE_FRY = 2
 _ALGORITHMS = {
@@ -45,7 +45,9 @@ def xla_dequantize(
     if not words.ndim:
         raise ValueError("input is a scalar. Pass an array of rank 1 or more.")
     given = ("min_range", min_range), ("max_range", max_range)
-    bounds = [check.scalar(label, check.array(label, x, "numbers")) for label, x in given]
+    bounds = [
+        check.scalar(label, check.array(label, x, "real numbers or booleans")) for label, x in given
+    ]
     values = _dequantized(words, *bounds)
     return values.T if check.flag("transpose_output", transpose_output) else values
 
@@ -84,7 +86,8 @@ def xla_rng_bit_generator(
         number = check.one_of("algorithm", check.constant("algorithm", algorithm, []), [1, 2, 3])
         algorithm = _ALGORITHMS[number]
     if isinstance(initial_state, list | tuple) and all(type(x) is int for x in initial_state):
-        initial_state = np.array(initial_state, "uint32" if len(initial_state) > 3 else "uint64")
+        with blaming("initial_state"):
+            initial_state = np.array(initial_state, "u4" if len(initial_state) > 3 else "u8")
     dtype = check.dtype_of("dtype", dtype, "unsigned integers")
     for label, asked, otherwise in (
         ("initial_state has dtype", getattr(initial_state, "dtype", None), "its view as uint32"),

@@ -44,6 +44,7 @@ def xla_variadic_sort(
     """``ops.sort_with``. The comparator takes ``(a0, b0, a1, b1, ...)``."""
     arrays = {label: check.array(label, x) for label, x in check.numbered("inputs", inputs).items()}
     dim = check.dimension("dimension", dimension, len(check.one_shape(arrays)), from_end=True)
+    check.flag("is_stable", is_stable)
     return ops.sort_with(list(arrays.values()), adapted("comparator", comparator), dim)
 
 

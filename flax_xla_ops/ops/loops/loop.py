@@ -31,7 +31,7 @@ def while_loop(
     The backward pass keeps ``checkpoints`` copies of the state, however long the loop
     runs, and recomputes the others. With the default it reruns each step about 1.9 times
     in a loop of 1,000, and 3.5 times in one of 100,000. Effects in the body are rerun too.
-    Undifferentiated, it is lax's loop.
+    Undifferentiated, or if it uses a ``jax.Ref``, it is lax's loop.
 
     Args:
         cond_fun: Whether to take another step. It gets no gradient.
@@ -47,6 +47,8 @@ def while_loop(
     checkpoints = integer("checkpoints", checkpoints, least=4)
 
     def differentiable(*operands: Any, **params: Any) -> State:
+        if any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in operands):
+            return primitives.while_p.bind(*operands, **params)  # steps that write cannot be rerun
         return _jitted(Loop(while_loop, checkpoints, **params), *operands)
 
     stock = partial(lax.while_loop, cond_fun, body_fun)

@@ -13,6 +13,7 @@ from flax_xla_ops._core.scalars import ScalarFunction
 Arrays: TypeAlias = list[jax.Array]
 
 _MOST_UNROLLED = 16
+_PLAIN = lax.add_p, lax.mul_p, lax.max_p, lax.min_p
 
 
 def operands_and_starts(operands: Any, init_values: Any) -> tuple[Any, Any]:
@@ -75,18 +76,21 @@ def as_arguments(reducer: ScalarFunction, arrays: Sequence[jax.Array]) -> Arrays
 def merged(reducer: ScalarFunction, a: Arrays, b: Arrays) -> Arrays:
     """Applies ``reducer`` elementwise. One more array on each side marks what counts."""
     if len(a) == len(reducer.result_types):
-        return as_arguments(reducer, reducer(*a, *b))
+        return applied(reducer, a, b)
     (*a, a_counts), (*b, b_counts) = a, b
     both = a_counts & b_counts
-    results = merged(reducer, *([frozen_unless(both, x) for x in side] for side in (a, b)))
-    triples = zip(results, a, b, strict=True)
+    triples = zip(applied(reducer, a, b, both), a, b, strict=True)
     values = [jnp.where(both, result, jnp.where(a_counts, x, y)) for result, x, y in triples]
     return reducer.typed([*values, a_counts | b_counts])
 
 
-def frozen_unless(counts: jax.Array, x: jax.Array) -> jax.Array:
-    """``x``, taking no gradient (not even a NaN) where it does not count."""
-    return jnp.where(counts, x, lax.stop_gradient(x))
+def applied(reducer: ScalarFunction, a: Arrays, b: Arrays, live: jax.Array | None = None) -> Arrays:
+    """``reducer(a, b)``, with no derivative outside ``live``."""
+    if len(a) == 1 and reducer.primitive not in _PLAIN and jnp.issubdtype(a[0].dtype, jnp.floating):
+        # Two masked values, such as logaddexp(-inf, -inf), have a NaN slope and need none.
+        unmasked = (a[0] != b[0]) | jnp.isfinite(a[0])
+        live = unmasked if live is None else live & unmasked
+    return as_arguments(reducer, reducer(*a, *b, live=live))
 
 
 def filler(x: jax.Array) -> jax.Array:

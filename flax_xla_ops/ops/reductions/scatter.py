@@ -15,12 +15,12 @@ from flax_xla_ops._core.fusion import snapshot
 from flax_xla_ops._core.mesh import left_to_xla
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.reductions.reducers import (
+    applied,
     as_arguments,
-    frozen_unless,
-    merged,
     trace_reducer,
 )
 from flax_xla_ops.ops.sorting import sort_key_val
+from flax_xla_ops.ops.windows.axis import is_static
 
 Numbers = lax.ScatterDimensionNumbers
 Mode = lax.GatherScatterMode
@@ -114,8 +114,13 @@ def scatter_by(
         return operand
     # As in ``dynamic_update_slice``, the updates may have been read from the operand.
     wide, updates = as_arguments(combine, [operand, snapshot(updates)[1]])
+    if indices.dtype.itemsize == 8:  # lax wraps them to 32 bits wherever it gathers
+        most = max([2**31 - 1, *filter(is_static, operand.shape)])
+        indices = jnp.clip(indices, -1 if indices.dtype.kind == "i" else 0, most)
     in_order = partial(_in_order, numbers=numbers, mode=mode)
-    if native := _native(combine, mode, options.get("unique_indices", False)):
+    if not operand.ndim:  # XLA's own scatter fails on a scalar
+        result = in_order(combine, wide, indices, updates)
+    elif native := _native(combine, mode, options.get("unique_indices", False)):
         result = native(wide, indices, updates, **options)
     elif combine.primitive is lax.mul_p:
         product = jax.custom_jvp(partial(lax.scatter_mul, **options))
@@ -190,14 +195,14 @@ def _scatter_rows(
     lands = targets >= 0
     opens = (targets != jnp.pad(targets[:-1], (1, 0), constant_values=-1)) | ~lands
     closes = targets != jnp.pad(targets[1:], (0, 1), constant_values=-1)
-    rows, current = (frozen_unless(lands[:, None], x) for x in (rows, table[targets]))
 
     def step(total: jax.Array, item: Any) -> tuple[jax.Array, jax.Array]:
-        opens, current, row = item
-        (total,) = merged(combine, [jnp.where(opens, current, total)], [row])
+        opens, lands, current, row = item
+        live = jnp.broadcast_to(lands, row.shape)
+        (total,) = applied(combine, [jnp.where(opens, current, total)], [row], live)
         return total, total
 
-    _, totals = lax.scan(step, jnp.zeros_like(current[0]), (opens, current, rows))
+    _, totals = lax.scan(step, jnp.zeros_like(rows[0]), (opens, lands, table[targets], rows))
     # Every row that is not a target's last gets a place of its own past the end.
     places = jnp.where(closes & lands, targets, table.shape[0] + jnp.arange(targets.shape[0]))
     return table.at[places].set(totals, mode="drop", unique_indices=True)

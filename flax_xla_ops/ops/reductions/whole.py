@@ -89,7 +89,7 @@ def _reduce(
     values = as_arguments(reducer, operands)
     results = [jnp.broadcast_to(x, kept) for x in as_arguments(reducer, starts)]
     if where is not None:
-        where = jnp.broadcast_to(where, shape)
+        where = jnp.broadcast_to(jnp.asarray(where, bool), shape)
         values = reducer.typed([*(jnp.where(where, x, filler(x)) for x in values), where])
         results = reducer.typed([*results, jnp.ones(kept, bool)])
 

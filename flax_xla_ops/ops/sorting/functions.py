@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core.arguments import frozen
 from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
 from flax_xla_ops.ops.sorting.order import total_order_key
 from flax_xla_ops.ops.sorting.twins import SORT, TOP_K
 
 
-@partial(jax.jit, static_argnames=("dimension", "is_stable", "num_keys", "total_order"))
 def sort(
     operand: Any,
     dimension: int = -1,
@@ -37,6 +37,11 @@ def sort(
         >>> print(ops.sort(jnp.array([1.0, 0.0, -0.0]), total_order=True))
         [-0.  0.  1.]
     """
+    return _sort(operand, *frozen((dimension, is_stable, num_keys, total_order)))
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _sort(operand: Any, dimension: int, is_stable: bool, num_keys: int, total_order: bool) -> Any:
     several = isinstance(operand, Sequence)
     arrays = list(operand) if several else [operand]
     stock = partial(lax.sort, dimension=dimension, is_stable=is_stable, num_keys=num_keys)
@@ -60,7 +65,6 @@ def sort_key_val(
     return sort((keys, values), dimension, is_stable)
 
 
-@partial(jax.jit, static_argnames=("k", "axis", "is_stable"))
 def top_k(operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True) -> Any:
     """``lax.top_k``: the ``k`` largest values along ``axis``, and their indices.
 
@@ -70,7 +74,11 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True)
         >>> print(*ops.top_k(jnp.array([1, 5, 3]), 2))
         [5 3] [1 2]
     """
-    x = jnp.asarray(operand)
+    return _top_k(operand, *frozen((k, axis)))
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _top_k(x: jax.Array, k: int, axis: int) -> Any:
     stock = partial(lax.top_k, k=k, axis=axis)
     result, _ = jax.eval_shape(stock, jax.ShapeDtypeStruct(x.shape, x.dtype))  # lax's checks
     spec = inherited_spec(jax.typeof(x), result.shape)

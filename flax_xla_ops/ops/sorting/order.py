@@ -11,6 +11,8 @@ def total_order_key(x: jax.Array) -> jax.Array:
     """Signed integers that order as ``x`` does, with -NaN < -inf < -0 < 0 < inf < NaN."""
     if jnp.issubdtype(x.dtype, jnp.floating):
         bits = lax.bitcast_convert_type(lax.stop_gradient(x), f"int{jnp.finfo(x.dtype).bits}")
+        if float(jnp.finfo(x.dtype).min) > 0:  # it has no sign bit
+            return bits ^ jnp.iinfo(bits.dtype).min
         return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
     if x.dtype.itemsize < 4:
         return x.astype("int32")
