@@ -78,7 +78,8 @@ def reduce_by_blending(x, start, weight):
 
 
 def blended(x, start, weight):
-    return reduce(blend(weight), rows_of(x / 8), start)
+    first = blend(weight)(start, x[:, 0] / 8)
+    return lax.scan(lambda a, b: (blend(weight)(a, b), None), first, x.T[1:] / 8)[0]
 
 
 def value_at_maximum(x):

@@ -28,7 +28,9 @@ def with_ties(dtype, *shape, seed=0):
 def assert_same_bits(got, want):
     for a, b in zip(got, want, strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        np.testing.assert_array_equal(*(np.asarray(x, "float64") for x in (a, b)))
+        np.testing.assert_array_equal(
+            *(np.ascontiguousarray(x, "complex128").view(float) for x in (a, b))
+        )
         if a.dtype == "float32":
             np.testing.assert_array_equal(np.signbit(a), np.signbit(b))
 
