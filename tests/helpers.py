@@ -1,8 +1,5 @@
 """What several test files share."""
 
-import math
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +7,7 @@ from jax.sharding import AxisType
 from jax.test_util import check_grads
 
 from flax_xla_ops import spmd
+from flax_xla_ops.spmd.reports import report
 
 AXIS_TYPES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
 
@@ -45,31 +43,11 @@ def with_gradients(f):
     return run
 
 
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-)
-
-
 def traffic(function, *args):
     """Bytes that each kind of collective yields on one device, counting every loop trip."""
-    text = compiled(function, *args).as_text()
-    bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S))
     totals = {}
-
-    def visit(name, repeats):
-        for line in bodies[name].splitlines():
-            if found := _COLLECTIVE.search(line):
-                shapes = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", found[1])
-                size = sum(
-                    int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(","))))
-                    for bits, dims in shapes
-                )
-                totals[found[2]] = totals.get(found[2], 0) + size * repeats
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
-            for callee in re.findall(r"(?:body|to_apply|calls)=(%[\w.-]+)", line):
-                visit(callee, repeats * int(trips[1] if trips else 1))
-
-    visit(re.search(r"^ENTRY (%\S+)", text, re.M)[1], 1)
+    for collective in report(function, *args).collectives:
+        totals[collective.op] = totals.get(collective.op, 0) + collective.total_bytes
     return totals
 
 
