@@ -1,0 +1,448 @@
+"""``assert_matches_one_device``: a sharded function against itself, unsharded."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, Var, jaxprs_in_params
+from jax.sharding import AbstractMesh, Mesh
+
+from flax_xla_ops.spmd.reports import Call, is_array, library_paths, map_leaves
+from flax_xla_ops.spmd.shards import Shards
+
+Leaves = dict[str, Any]
+"""Results by the name that an error gives them."""
+
+_PROBES = 10
+_MOST_LINES = 8
+
+
+def assert_matches_one_device(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **kwargs: Any,
+) -> None:
+    """Checks that ``fn(*args, **kwargs)`` gives on the mesh what it gives on one device.
+
+    Compares the outputs, the state that ``fn`` leaves in its arguments, and the gradients
+    by every inexact array argument under a seeded random cotangent. The mesh is JAX's
+    current one, else the arguments'. The second run has a mesh with the same axes, all of
+    size 1, so ``shard_map`` and collectives work in it. Both multiply matrices at the
+    highest precision. With several processes, every one must make this call.
+
+    An input within rounding of a kink, such as ReLU's, may fall on either side of it, and
+    then a few gradients differ for a fair reason: try other inputs.
+
+    It warns of what it cannot check: everything if there is no mesh of several devices,
+    and the gradients if JAX cannot differentiate ``fn`` even on one.
+
+    Args:
+        fn: A function or a module. It must not fix the number of devices, as a list of
+            ``ppermute`` pairs does. Random numbers drawn per shard differ, as they should.
+        *args: Pytrees of arrays, NNX modules among them; other leaves are static. They
+            are never changed or donated.
+        rtol: The error allowed, relative to each value. By default it suits the narrowest
+            float that the value was computed from: 1e-5 for float32, 1.6e-2 for bfloat16.
+        atol: The error allowed on top. By default, ``rtol`` of the array's typical value,
+            plus the rounding noise that it shows on one device. So a gradient that
+            cancels to zero passes. Integers and random keys must be equal.
+        **kwargs: As ``args``.
+
+    Raises:
+        AssertionError: Naming each leaf that differs, by how much and where.
+        TypeError: If an argument or an output holds ``Shards``.
+        ValueError: If ``fn`` runs on the mesh but not on one device.
+
+    Example:
+        >>> def centred(x):  # Wrong: each device subtracts a mean of its own.
+        ...     return jax.shard_map(lambda x: x - x.mean(), in_specs=spec, out_specs=spec)(x)
+        >>> spec = jax.P("data")
+        >>> with jax.set_mesh(spmd.make_mesh(data=4)):
+        ...     x = spmd.shard(jnp.arange(8.0), spec)
+        ...     spmd.assert_matches_one_device(lambda x: x - x.mean(), x)
+        ...     spmd.assert_matches_one_device(centred, x)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: The mesh data=4 and one device disagree.
+          output differs in 8 of 8 values, most by 3 at (0,): -0.5 on the mesh, -3.5 on one...
+          gradient by args[0] differs in 8 of 8 values...
+    """
+    for name, given in {"rtol": rtol, "atol": atol}.items():
+        if given is not None and not given >= 0:
+            raise ValueError(f"{name} is {given!r}. Pass a number of at least 0, or None.")
+    _refuse_shards("The arguments hold", (fn, args, kwargs))
+    call = Call(fn, args, kwargs)
+    if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in call.arrays):
+        raise TypeError("An argument has no values to run on. Pass real arrays, outside any jit.")
+    meshes = (jax.sharding.get_mesh(), *map(_mesh_of, call.arrays))
+    mesh = next((found for found in meshes if found is not None and not found.empty), None)
+    if mesh is None or mesh.size == 1:
+        warnings.warn(
+            "Nothing was compared: no mesh of several devices is in force. Call this under "
+            "jax.set_mesh(spmd.make_mesh(...)); JAX_NUM_CPU_DEVICES=4 splits a CPU into four.",
+            stacklevel=2,
+        )
+        return
+    with jax.default_matmul_precision("highest"):
+        faults = _faults(call, mesh, rtol, atol)
+    if faults:
+        sizes = ",".join(f"{name}={size}" for name, size in mesh.shape.items())
+        more = [f"and {len(faults) - _MOST_LINES} more."] if len(faults) > _MOST_LINES else []
+        lines = [f"The mesh {sizes} and one device disagree.", *faults[:_MOST_LINES], *more]
+        raise AssertionError("\n  ".join(lines))
+
+
+class _Run:
+    """``function(arrays)``, which gives ``Leaves``, traced for one mesh."""
+
+    def __init__(self, function: Callable[..., Leaves], mesh: Mesh, arrays: Sequence[Any]) -> None:
+        self.mesh, self.arrays = mesh, arrays
+        self.traced_leaves: Leaves = {}
+
+        def only_arrays(arrays: Sequence[Any]) -> list[Any]:
+            leaves = function(arrays)
+            self.traced_leaves = {
+                name: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x
+                for name, x in leaves.items()
+            }
+            return [_plain(x) for x in leaves.values() if is_array(x)]
+
+        with jax.set_mesh(mesh):
+            self.jitted = jax.jit(only_arrays)
+            traced = self.jitted.trace(arrays)
+            traced.lower()  # a foreign mesh may show only here
+        self.types = {name: x for name, x in self.traced_leaves.items() if is_array(x)}
+        self.epsilons = dict(zip(self.types, _epsilons(traced.jaxpr.jaxpr), strict=True))
+
+    def __call__(self, scale: float = 1) -> Leaves:
+        """The arrays that it gives, with its inexact inputs multiplied by ``scale``."""
+        with jax.set_mesh(self.mesh):
+            arrays = self.arrays if scale == 1 else [_scaled(x, scale) for x in self.arrays]
+            return dict(zip(self.types, self.jitted(arrays), strict=True))
+
+
+def _faults(call: Call, mesh: Mesh, rtol: float | None, atol: float | None) -> list[str]:
+    device = np.full((1,) * len(mesh.shape), mesh.local_devices[0])
+    single = Mesh(device, mesh.axis_names, axis_types=mesh.axis_types)
+    spread, whole = ([_moved(x, to) for x in call.arrays] for to in (mesh, single))
+
+    sharded = _Run(functools.partial(_values, call), mesh, spread)
+    unsharded, reference = _on_one_device(call, mesh, single, whole)
+    if faults := list(_type_faults(sharded.traced_leaves, reference.traced_leaves)):
+        return faults
+
+    pairs = [(sharded, reference)]
+    outputs = [x for name, x in reference.types.items() if name.startswith("output")]
+    rng = np.random.default_rng(0)
+    cotangents = [_random_like(x, rng) for x in outputs if _is_inexact(x)]
+    if cotangents and any(map(_is_inexact, whole)):
+        try:
+            backward = _Run(functools.partial(_gradients, unsharded), single, whole + cotangents)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            warnings.warn(
+                f"Gradients were not compared: fn has none, even on one device. {error}",
+                stacklevel=3,
+            )
+        else:
+            gradients = functools.partial(_gradients, call)
+            pairs.append((_Run(gradients, mesh, spread + cotangents), backward))
+    return [fault for pair in pairs for fault in _value_faults(*pair, rtol, atol)]
+
+
+def _on_one_device(call: Call, mesh: Mesh, single: Mesh, arrays: list[Any]) -> tuple[Call, _Run]:
+    """``call`` traced for ``single``; or a copy of it, if it holds on to ``mesh``."""
+    with contextlib.suppress(Exception):
+        return call, _Run(functools.partial(_values, call), single, arrays)
+    try:
+        copy = Call(**_Transplant(mesh, single).tree(call.parts))
+        return copy, _Run(functools.partial(_values, copy), single, arrays)
+    except Exception as error:
+        raise ValueError(
+            "fn runs on the mesh, but not on one device. Take sizes from jax.lax.axis_size, "
+            "pass sharded arrays as arguments, and call jax.shard_map inside fn, without "
+            f"mesh=: its result keeps the mesh of its first call. The error was: {error}"
+        ) from error
+
+
+class _Transplant:
+    """Copies functions, with ``single`` wherever they refer to ``mesh`` or to arrays on it.
+
+    Even a ``shard_map`` that was given no mesh keeps the one of its first call.
+    """
+
+    def __init__(self, mesh: Mesh, single: Mesh) -> None:
+        self.mesh, self.single = mesh, single
+        self.copies: dict[int, tuple[Any, Any]] = {}
+
+    def tree(self, tree: Any) -> Any:
+        return map_leaves(lambda _, x: self._once(x), tree)
+
+    def _once(self, x: Any) -> Any:
+        if id(x) not in self.copies:
+            self.copies[id(x)] = x, x  # a function may refer to itself
+            self.copies[id(x)] = self._leaf(x), x
+        return self.copies[id(x)][0]
+
+    def _leaf(self, x: Any) -> Any:
+        match x:
+            case Mesh() if x == self.mesh:
+                return self.single
+            case AbstractMesh() if x == self.mesh.abstract_mesh:
+                return self.single.abstract_mesh
+            case jax.NamedSharding():
+                return x.update(mesh=self._once(x.mesh))
+            case jax.Array():
+                return _moved(x, self.single)
+            case functools.partial():
+                return functools.partial(*self.tree((x.func, *x.args)), **self.tree(x.keywords))
+            case MethodType():
+                return MethodType(*self.tree((x.__func__, x.__self__)))
+            case FunctionType():
+                return self._function(x)
+        inner = getattr(x, "__wrapped__", None) if isinstance(x, jax.stages.Wrapped) else None
+        # Without its jit, a function loses any shardings that name the mesh.
+        return x if inner is None else self._once(inner)
+
+    def _function(self, f: FunctionType) -> FunctionType:
+        scope = f.__globals__
+        if not f.__code__.co_filename.startswith(library_paths()):
+            used = (name for name in _global_names(f.__code__) if name in scope)
+            scope = scope | {name: self._held(scope[name]) for name in used}
+        cells = tuple(
+            cell if cell == CellType() else CellType(self._held(cell.cell_contents))
+            for cell in f.__closure__ or ()
+        )
+        copy = FunctionType(f.__code__, scope, f.__name__, self._held(f.__defaults__), cells)
+        copy.__kwdefaults__ = self._held(f.__kwdefaults__)
+        vars(copy).update(vars(f))
+        return copy
+
+    def _held(self, value: Any) -> Any:
+        """``value`` itself where nothing in it changes, since its identity may matter."""
+        with contextlib.suppress(TypeError, ValueError):  # not every dict is a pytree
+            if any(self._once(x) is not x for x in jax.tree.leaves(value)):
+                return self.tree(value)
+        return value
+
+
+def _global_names(code: CodeType) -> list[str]:
+    nested = (_global_names(c) for c in code.co_consts if isinstance(c, CodeType))
+    return [*code.co_names, *(name for names in nested for name in names)]
+
+
+def _values(call: Call, arrays: Sequence[Any]) -> Leaves:
+    output, parts = call(arrays)
+    _refuse_shards("fn returns or stores", (output, parts))
+    outputs, structure = jax.tree.flatten_with_path(output)
+    state = jax.tree.leaves_with_path(parts)
+    return {
+        "the structure of the output": _outline(structure),
+        **{f"output{jax.tree_util.keystr(path)}": x for path, x in outputs},
+        **{f"state {_name(path)}": x for path, x in state if _is_data(x)},
+    }
+
+
+def _gradients(call: Call, inputs: Sequence[Any]) -> Leaves:
+    """``inputs`` are the call's arrays, then a cotangent for each inexact output."""
+    arrays, cotangents = inputs[: len(call.arrays)], inputs[len(call.arrays) :]
+
+    def inexact_outputs(varied: dict[int, Any]) -> list[Any]:
+        output, _ = call(varied.get(i, x) for i, x in enumerate(arrays))
+        return [jnp.asarray(y) for y in jax.tree.leaves(output) if _is_inexact(y)]
+
+    ys, pull_back = jax.vjp(inexact_outputs, {i: x for i, x in enumerate(arrays) if _is_inexact(x)})
+    # The zeros give each cotangent the Explicit sharding of its output.
+    (gradients,) = pull_back([jnp.zeros_like(y) + c for y, c in zip(ys, cotangents, strict=True)])
+    return {f"gradient by {_name(call.paths[i])}": x for i, x in gradients.items()}
+
+
+def _type_faults(got: Leaves, want: Leaves) -> Iterator[str]:
+    def described(leaves: Leaves, name: str) -> str:
+        x = leaves.get(name)
+        if is_array(x):
+            return f"{leaves[name].dtype} of shape {leaves[name].shape}"
+        return repr(x) if name in leaves else "missing"
+
+    for name in got | want:
+        ours, theirs = described(got, name), described(want, name)
+        if ours != theirs and " at 0x" not in ours:  # each run makes its own functions
+            yield f"{name} is {ours} on the mesh, but {theirs} on one device."
+
+
+def _value_faults(sharded: _Run, single: _Run, rtol: Any, atol: Any) -> Iterator[str]:
+    got, want = sharded(), single()
+    noise = functools.cache(functools.partial(_noise, single))
+    for name, x in got.items():
+        copies, expected = _copies(x), _wide(want[name])
+        epsilon, allowed = single.epsilons[name], np.zeros(expected.shape)
+        if inexact := _is_inexact(x):
+            size = np.where(np.isfinite(expected), np.abs(expected), 0)
+            relative = max(2 * epsilon, min(1e-5, 4096 * epsilon)) if rtol is None else rtol
+            typical = np.median(size[size > 0]) if size.any() else 0
+            allowed = relative * size + (relative * typical if atol is None else atol)
+        for copy in copies:
+            fault = _difference(copy, expected, allowed)
+            if fault and inexact and atol is None:
+                fault = _difference(copy, expected, allowed + noise(epsilon)[name])
+            if fault:
+                replica = "" if copy is copies[0] else " Its replicas differ from each other."
+                yield f"{name} {fault}{replica}"
+                break
+
+
+@np.errstate(all="ignore")
+def _difference(got: np.ndarray, want: np.ndarray, allowed: np.ndarray) -> str:
+    same = (got == want) | (np.isnan(got) & np.isnan(want))
+    error = np.abs(np.subtract(got, want, dtype=np.result_type(want, float)))
+    wrong = ~(same | (error <= allowed)) if _is_inexact(want) else ~same
+    if not wrong.any():
+        return ""
+    at = tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, error, -1)), wrong.shape)))
+    form = ".7g" if _is_inexact(want) else ""
+    return (
+        f"differs in {wrong.sum()} of {wrong.size} values, most by {error[at]:.3g} at {at}: "
+        f"{got[at]:{form}} on the mesh, {want[at]:{form}} on one device "
+        f"({allowed[at]:.2g} is allowed)."
+    )
+
+
+@np.errstate(all="ignore")
+def _noise(run: _Run, epsilon: float) -> dict[str, np.ndarray]:
+    """How far rounding alone may move each value, which its own size cannot tell if it cancels.
+
+    Scaling all inputs by steps of a few last digits keeps their ties, zeros and order, but
+    rounds anew. Second differences leave that noise without the smooth change, and a
+    quantile of them leaves out the odd jump.
+    """
+    # Narrow floats have too few digits to spare for a wide margin.
+    step, margin = (epsilon, 4) if epsilon > 1e-6 else (13.7 * epsilon, 16)
+    probes = [run(1 + step * (i + 1)) for i in range(_PROBES)]
+    noise = {}
+    for name in (name for name, x in run.types.items() if _is_inexact(x) and x.size):
+        jitter = np.abs(np.diff([_wide(probe[name]) for probe in probes], n=2, axis=0))
+        each = np.quantile(np.where(np.isfinite(jitter), jitter, 0), 0.65, axis=0)
+        noise[name] = margin * np.maximum(each, np.median(each))
+    return noise
+
+
+def _epsilons(jaxpr: Jaxpr) -> list[float]:
+    """For each output, the precision of the narrowest float that it is computed from."""
+
+    def own(variables: Sequence[Any]) -> float:
+        dtypes = (getattr(v.aval, "dtype", bool) for v in variables)
+        floats = (dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact))
+        return max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0)
+
+    def of(variables: Sequence[Any]) -> float:
+        return max([own(variables), *(found.get(v, 0) for v in variables if isinstance(v, Var))])
+
+    found: dict[Var, float] = {}
+    for equation in jaxpr.eqns:
+        inner = [e for body in jaxprs_in_params(equation.params) for e in _epsilons(body)]
+        found |= dict.fromkeys(equation.outvars, max([of(equation.invars), *inner]))
+    # Floats of 8 bits and fewer only store values; their epsilon would excuse anything.
+    return [min(of([v]), float(jnp.finfo(jnp.bfloat16).eps)) for v in jaxpr.outvars]
+
+
+def _mesh_of(x: Any) -> Mesh | None:
+    mesh = getattr(getattr(x, "sharding", None), "mesh", None)
+    return mesh if isinstance(mesh, Mesh) else None
+
+
+def _moved(x: Any, mesh: Mesh) -> Any:
+    """``x`` on ``mesh``, with the spec that it has, since Explicit axes are part of its type."""
+    if not isinstance(x, jax.Array) or not x.committed:
+        return x
+    own = _mesh_of(x)
+    if own is not None and own.size == mesh.size:
+        return x
+    layout: Any = x.sharding
+    spec = layout.spec if own is not None and own.axis_names == mesh.axis_names else jax.P()
+    local, target = _gathered(x), jax.NamedSharding(mesh, spec)
+    with jax.set_mesh(mesh):
+        if target.is_fully_addressable:
+            return jax.device_put(local, target)
+        return jax.make_array_from_process_local_data(target, np.asarray(local), x.shape)
+
+
+def _gathered(x: jax.Array) -> jax.Array:
+    """``x``, such that this process can read all of it."""
+    mesh = _mesh_of(x)
+    if x.is_fully_addressable or mesh is None:
+        return x
+    with jax.set_mesh(mesh):
+        return jax.jit(_identity, out_shardings=jax.P())(x).addressable_data(0)
+
+
+def _identity(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _copies(x: jax.Array) -> list[np.ndarray]:
+    """``x``, then ``x`` as each device sees it whose replica has drifted from the others."""
+    copies = [_wide(_gathered(x))]
+    for shard in x.addressable_shards:
+        if not np.array_equal(data := _wide(shard.data), copies[0][shard.index], equal_nan=True):
+            copies.append(copies[0].copy())
+            copies[-1][shard.index] = data
+    return copies
+
+
+def _scaled(x: Any, scale: float) -> Any:
+    if not _is_inexact(x):
+        return x
+    scaled = np.asarray(_wide(x) * scale).astype(x.dtype)
+    return jax.device_put(scaled, x.sharding) if getattr(x, "committed", False) else scaled
+
+
+def _random_like(x: Any, rng: np.random.Generator) -> np.ndarray:
+    values = rng.normal(size=x.shape)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return np.asarray(values + 1j * rng.normal(size=x.shape), x.dtype)
+    return np.asarray(values, x.dtype)
+
+
+def _plain(x: Any) -> Any:
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def _wide(x: Any) -> np.ndarray:
+    """``x`` on the host, in a type that NumPy computes with, and that loses nothing."""
+    if _is_inexact(x):
+        return np.asarray(x).astype(complex if np.iscomplexobj(x) else float)
+    return np.asarray(x).astype(np.uint64 if x.dtype == np.uint64 else np.int64)
+
+
+def _is_inexact(x: Any) -> bool:
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _is_data(x: Any) -> bool:
+    return is_array(x) or isinstance(x, int | float)
+
+
+def _name(path: Sequence[Any]) -> str:
+    return path[0].key + jax.tree_util.keystr(tuple(path[1:]))
+
+
+def _outline(structure: Any) -> str:
+    """A tree's containers, without their static data, which may name the mesh."""
+    node, children = structure.node_data(), ", ".join(map(_outline, structure.children()))
+    return f"{node[0].__name__}({children})" if node else "*"
+
+
+def _refuse_shards(subject: str, tree: Any) -> None:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Shards))
+    if any(isinstance(x, Shards) for x in leaves):
+        raise TypeError(
+            f"{subject} Shards, whose shapes depend on the mesh. Pass and return whole "
+            "arrays: call full_to_shard and shard_to_full inside fn."
+        )
