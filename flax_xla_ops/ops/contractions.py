@@ -1,27 +1,147 @@
 """``einsum`` and ``dot_general``."""
 
-from collections.abc import Iterator
-from typing import Any
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, Primitive, subjaxprs
+from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.dtypes import is_narrow
+from flax_xla_ops._core.fusion import Function
+from flax_xla_ops._core.linear import chosen, replaced
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import axis_names, replicate_unplaced
 
-dot_general = lax.dot_general
+Labels: TypeAlias = Sequence[Hashable]
 
 
-def einsum(subscripts: Any, /, *operands: Any, **options: Any) -> jax.Array:
+def _signed_as(stock: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Shows ``stock``'s parameters, whose keywords differ between versions of JAX."""
+
+    def sign(function: Function) -> Function:
+        function.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+        return function
+
+    return sign
+
+
+@_signed_as(lax.dot_general)
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    **options: Any,
+) -> jax.Array:
+    """``lax.dot_general``, for operands that Explicit axes split in any way.
+
+    Without ``out_sharding`` the result is split as in ``einsum``. Each gradient is split
+    as its operand is.
+    """
+
+    def run(lhs: Any, rhs: Any, **placement: Any) -> jax.Array:
+        arguments: Any = dimension_numbers, precision, preferred_element_type
+        return lax.dot_general(lhs, rhs, *arguments, **placement, **options)
+
+    def labels() -> tuple[list[Labels], Labels]:
+        (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
+        left = [("lhs", dim) for dim in range(jnp.ndim(lhs))]
+        pairs = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch), strict=True))
+        right = [left[pairs[dim]] if dim in pairs else ("rhs", dim) for dim in range(jnp.ndim(rhs))]
+        alone = [label for label in left + right if (label in left) != (label in right)]
+        return [left, right], [*(left[dim] for dim in left_batch), *alone]
+
+    return _contract(run, [lhs, rhs], labels, out_sharding)
+
+
+@_signed_as(jnp.einsum)
+def einsum(
+    subscripts: Any, /, *operands: Any, out_sharding: Any = None, **options: Any
+) -> jax.Array:
     """``jnp.einsum``, with its arguments. Narrow floats are always summed in float32.
+
+    Explicit axes may split the operands in any way. Without ``out_sharding``, each dimension
+    of the result is split as in the first operand that splits it, unless an earlier dimension
+    has taken those mesh axes. Each gradient is split as its operand is.
 
     Example:
         >>> x = jnp.ones((32, 32), jnp.bfloat16)
         >>> print(ops.einsum("ab,c->c", x, x[0, :1]))
         [1024]
     """
-    arguments = (subscripts, *operands)
+    arguments, spelled = (subscripts, *operands), isinstance(subscripts, str)
+    # The other form alternates arrays and lists of labels, and may end with the result's.
+    is_array = [
+        i > 0 if spelled else i % 2 == 0 and i < len(operands) for i in range(len(arguments))
+    ]
+    arrays = chosen(arguments, is_array)
+
+    def run(*arrays: Any, **placement: Any) -> jax.Array:
+        return _summing_wide(replaced(arguments, is_array, arrays), options | placement)
+
+    def labels() -> tuple[list[Labels], Labels]:
+        if spelled:
+            text = subscripts.replace(" ", "").replace("...", ".").replace("->", ",")
+            terms = [[... if c == "." else c for c in term] for term in text.split(",")]
+        else:
+            terms = chosen(arguments, (not flag for flag in is_array))
+        return _einsum_labels([list(term) for term in terms], list(map(jnp.ndim, arrays)))
+
+    return _contract(run, arrays, labels, out_sharding)
+
+
+def _contract(
+    run: Callable[..., jax.Array],
+    operands: Sequence[Any],
+    labels: Callable[[], tuple[list[Labels], Labels]],
+    out_sharding: Any,
+) -> jax.Array:
+    """``run(*operands)``, on whatever Explicit axes. ``labels`` names their and its dimensions."""
+    specs = [jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else jax.P() for x in operands]
+    given = getattr(out_sharding, "spec", out_sharding)
+    # Only lax's own rules keep track of sums that are left for later.
+    pending = any(s is not None and (s.unreduced or s.reduced) for s in (*specs, given))
+    if pending or not any(entry for spec in specs for entry in spec):
+        return run(*operands, out_sharding=out_sharding)
+    operands = replicate_unplaced(*map(jnp.asarray, operands))
+    if out_sharding is None:
+        jax.eval_shape(run, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands))  # checks
+        out_sharding = _result_spec(specs, *labels())
+    return partitioned(run, operands, out_sharding)
+
+
+def _result_spec(specs: Sequence[jax.P], inputs: Sequence[Labels], result: Labels) -> jax.P:
+    splits = [pair for both in zip(inputs, specs, strict=True) for pair in zip(*both, strict=False)]
+    entries: list[Any] = []
+    for label in result:
+        taken = {name for entry in entries for name in axis_names(entry)}
+        free = (e for at, e in splits if at == label and e and not taken & {*axis_names(e)})
+        entries.append(next(free, None))
+    return jax.P(*entries)
+
+
+def _einsum_labels(terms: list[list[Any]], ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
+    """Spells out each ``...``, and the result's labels if ``terms`` has none for it."""
+
+    def expanded(term: list[Any], count: int) -> Labels:
+        dots = [(..., dim) for dim in range(-count, 0)]
+        return [label for item in term for label in (dots if item is ... else [item])]
+
+    counts = [rank - len(term) + (... in term) for term, rank in zip(terms, ranks, strict=False)]
+    named = [label for term in terms for label in term if label is not ...]
+    implied = [..., *sorted(label for label in named if named.count(label) == 1)]
+    result = terms[-1] if len(terms) > len(ranks) else implied
+    return list(map(expanded, terms, counts)), expanded(result, max(counts))
+
+
+def _summing_wide(arguments: Sequence[Any], options: dict[str, Any]) -> jax.Array:
     if any(is_narrow(x.dtype) for x in arguments if hasattr(x, "dtype")):
         traced = jax.make_jaxpr(lambda: jnp.einsum(*arguments, **options))()
         dtype = traced.out_avals[0].dtype

@@ -10,7 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import read_summing_wide
-from flax_xla_ops._core.mesh import axis_names, left_to_xla
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import axis_names
 
 
 @jax.jit
@@ -34,7 +35,7 @@ def embed(table: ArrayLike, ids: ArrayLike) -> jax.Array:
     if table.ndim == 0:
         raise ValueError("table is a scalar. Pass an array of shape [rows, *features].")
     spec = _spec(_entries(ids), _entries(table)[1:], range(ids.ndim, ids.ndim + table.ndim - 1))
-    return left_to_xla(partial(read_summing_wide, partial(jnp.take, axis=0)), (table, ids), spec)
+    return partitioned(partial(read_summing_wide, partial(jnp.take, axis=0)), (table, ids), spec)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
@@ -57,7 +58,7 @@ def clamped_gather(
         if dim not in (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     ]
     spec = _spec(_entries(starts)[:-1], windows, numbers.offset_dims)
-    return left_to_xla(partial(read_summing_wide, read), (x, starts), spec)
+    return partitioned(partial(read_summing_wide, read), (x, starts), spec)
 
 
 def _entries(x: jax.Array) -> list[Any]:

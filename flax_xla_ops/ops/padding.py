@@ -9,7 +9,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import widened
-from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import inherited_spec
 from flax_xla_ops.ops.windows.axis import dilated
 
 Edges = Sequence[tuple[int, int, int]]
@@ -42,4 +43,4 @@ def padded(x: jax.Array, value: jax.Array, edges: Edges) -> jax.Array:
         filled = jnp.broadcast_to(widened(value), shape).astype(x.dtype)
         return jnp.where(real, pad_then_crop(x, 0, edges), filled)
 
-    return left_to_xla(run, (x, value), inherited_spec(jax.typeof(x), shape))
+    return partitioned(run, (x, value), inherited_spec(jax.typeof(x), shape))

@@ -13,8 +13,10 @@ from jax.typing import ArrayLike
 from flax_xla_ops._core.arguments import frozen
 from flax_xla_ops._core.fusion import snapshot
 from flax_xla_ops._core.linear import linear_map
-from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import inherited_spec
 from flax_xla_ops._core.twin import swapping
+from flax_xla_ops.ops.blocks import Dims, Starts, cut_dims, read_block, write_block
 
 
 def dynamic_slice(
@@ -27,7 +29,8 @@ def dynamic_slice(
     """A slice at traced starts, which are clamped so that it fits, as in ``lax``.
 
     In a loop that also updates the array, its gradient costs as much as the slice. A clamped
-    slice keeps its gradient under ``vmap``, where lax drops it.
+    slice keeps its gradient under ``vmap``, where lax drops it. Along a sharded axis, only the
+    slice moves between devices.
     """
     return _slice(operand, start_indices, *frozen((slice_sizes, allow_negative_indices)))
 
@@ -42,7 +45,8 @@ def dynamic_update_slice(
     """``operand``, with ``update`` written at ``start_indices``, as in ``lax``.
 
     Inside a loop its gradient costs as much as the update, where lax's copies the whole
-    array at each step. The update may overlap the array that it is written to.
+    array at each step. The update may overlap the array that it is written to. Along a
+    sharded axis, at most the update moves between devices.
 
     Example:
         >>> x = jnp.arange(4)
@@ -55,85 +59,83 @@ def dynamic_update_slice(
 @partial(jax.jit, static_argnums=(2, 3))
 def _slice(operand: jax.Array, start_indices: Any, sizes: Any, negative: Any) -> jax.Array:
     def read(operand: jax.Array, *starts: jax.Array, slice_sizes: Any) -> jax.Array:
-        return _read(slice_sizes, operand, _clamped(starts, operand.shape, slice_sizes))
+        return _read(dims, slice_sizes, operand, _clamped(starts, operand.shape, slice_sizes))
 
+    dims = cut_dims(operand, sizes)
     stock = partial(lax.dynamic_slice, slice_sizes=sizes, allow_negative_indices=negative)
     run = partial(swapping, primitives.dynamic_slice_p, read, stock)
     kind = jax.typeof(operand)
     spec = inherited_spec(kind, sizes) if len(sizes) == kind.ndim else jax.P()
-    return left_to_xla(run, (operand, start_indices), spec)
+    return partitioned(run, (operand, start_indices), spec)
 
 
 @partial(jax.jit, static_argnums=3)
 def _update(operand: jax.Array, update: jax.Array, start_indices: Any, negative: Any) -> jax.Array:
     def write(operand: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
-        return _write(operand, update, *_clamped(starts, operand.shape, update.shape))
+        return _write(dims, operand, update, *_clamped(starts, operand.shape, update.shape))
 
+    dims = cut_dims(operand, update.shape)
     stock = partial(lax.dynamic_update_slice, allow_negative_indices=negative)
     run = partial(swapping, primitives.dynamic_update_slice_p, write, stock)
-    return left_to_xla(run, (operand, update, start_indices), jax.typeof(operand).sharding.spec)
+    return partitioned(run, (operand, update, start_indices), jax.typeof(operand).sharding.spec)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _read(sizes: Sequence[int], operand: jax.Array, starts: Sequence[jax.Array]) -> jax.Array:
-    return _get(operand, starts, sizes)
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _read(dims: Dims, sizes: Sequence[int], operand: jax.Array, starts: Starts) -> jax.Array:
+    return read_block(dims, operand, starts, sizes)
 
 
 @_read.defjvp
-def _read_jvp(sizes: Sequence[int], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _read_jvp(dims: Dims, sizes: Sequence[int], primals: Any, tangents: Any) -> Any:
     # Fused into a residual, the read could follow a later write, and XLA would copy the array.
-    return snapshot(_read(sizes, *primals))[1], _read(sizes, tangents[0], primals[1])
+    return snapshot(_read(dims, sizes, *primals))[1], _read(dims, sizes, tangents[0], primals[1])
 
 
-@jax.custom_jvp
-def _write(operand: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _write(dims: Dims, operand: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
     # XLA would compute the update as it writes, from elements that it has overwritten.
-    return _put(operand, snapshot(update)[1], starts)
+    return write_block(dims, operand, snapshot(update)[1], starts)
 
 
 @_write.defjvp
-def _write_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    def backward(starts: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[jax.Array]:
+def _write_jvp(dims: Dims, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def backward(starts: Starts, cotangents: Sequence[Any]) -> list[jax.Array]:
         (whole,) = cotangents
-        return _exchange(starts, [whole, jnp.zeros_like(whole, shape=shape)])
+        return _exchange(dims, starts, [whole, jnp.zeros_like(whole, shape=shape)])
 
-    def forward(starts: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        return [_write(*arrays, *starts)]
+    def forward(starts: Starts, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        return [_write(dims, *arrays, *starts)]
 
     shape = primals[1].shape
-    return _write(*primals), linear_map(forward, backward, primals[2:], tangents[:2])[0]
+    return _write(dims, *primals), linear_map(forward, backward, primals[2:], tangents[:2])[0]
 
 
-@jax.custom_jvp
-def _exchange(starts: Sequence[jax.Array], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _exchange(dims: Dims, starts: Starts, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Writes a part and returns what it replaces. This is its own transpose."""
     whole, part = arrays
-    never, old = snapshot(_get(whole, starts, part.shape))
+    never, old = snapshot(read_block(dims, whole, starts, part.shape))
     # Unless the write waits for the read, XLA copies the whole array to keep them apart.
-    return [_write(whole, lax.select(never, old, part), *starts), old]
+    return [_write(dims, whole, lax.select(never, old, part), *starts), old]
 
 
 @_exchange.defjvp
-def _exchange_jvp(primals: Any, tangents: Any) -> tuple[list[jax.Array], list[jax.Array]]:
-    def backward(starts: Sequence[jax.Array], cotangents: Sequence[Any]) -> list[jax.Array]:
+def _exchange_jvp(dims: Dims, primals: Any, tangents: Any) -> Any:
+    def backward(starts: Starts, cotangents: Sequence[Any]) -> list[jax.Array]:
         given = next(x for x in cotangents if x is not None)
         pairs = zip(cotangents, shapes, strict=True)
-        return _exchange(
+        return exchange(
             starts, [jnp.zeros_like(given, shape=s) if x is None else x for x, s in pairs]
         )
 
-    shapes = [x.shape for x in primals[1]]
-    return _exchange(*primals), linear_map(_exchange, backward, primals[0], tangents[1])
+    exchange, shapes = partial(_exchange, dims), [x.shape for x in primals[1]]
+    return exchange(*primals), linear_map(exchange, backward, primals[0], tangents[1])
 
 
-def _clamped(starts: Sequence[jax.Array], shape: Any, sizes: Any) -> list[jax.Array]:
+def _clamped(starts: Starts, shape: Any, sizes: Any) -> list[jax.Array]:
     """XLA clamps too, but not once it has partitioned the op, nor in a gather's gradient."""
     clamped = []
     for start, length, size in zip(starts, shape, sizes, strict=True):
         wide = start.astype("int32") if start.dtype.itemsize < 4 else start
         clamped.append(jnp.clip(wide, 0, length - size))
     return clamped
-
-
-_get = partial(lax.dynamic_slice, allow_negative_indices=False)
-_put = partial(lax.dynamic_update_slice, allow_negative_indices=False)

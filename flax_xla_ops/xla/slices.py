@@ -10,7 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import inherited_spec
 from flax_xla_ops.ops.gathers import clamped_gather
 from flax_xla_ops.ops.padding import padded, padded_shape
 from flax_xla_ops.ops.windows.axis import is_static
@@ -145,7 +146,7 @@ def xla_split_nd(
         return pieces
 
     shape = [(size + more) // n for size, more, n in zip(x.shape, extra, counts, strict=True)]
-    return left_to_xla(run, [x], inherited_spec(jax.typeof(x), shape))
+    return partitioned(run, [x], inherited_spec(jax.typeof(x), shape))
 
 
 @xla_op
@@ -171,7 +172,7 @@ def xla_concat_nd(
             pieces = [lax.concatenate(pieces[i : i + n], dim) for i in range(0, len(pieces), n)]
         return lax.slice(pieces[0], [0] * len(trimmed), trimmed)
 
-    return left_to_xla(run, [pieces], inherited_spec(jax.typeof(pieces[0]), trimmed))
+    return partitioned(run, [pieces], inherited_spec(jax.typeof(pieces[0]), trimmed))
 
 
 def _starts(name: str, value: Any, x: jax.Array) -> jax.Array:

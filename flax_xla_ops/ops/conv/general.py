@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.arguments import frozen, integer, padding_pairs, per_axis
-from flax_xla_ops._core.mesh import replicate_unplaced
+from flax_xla_ops._core.mesh import inherited_spec, replicate_unplaced
 from flax_xla_ops.ops.conv import checks
 from flax_xla_ops.ops.conv.primitive import CONV
 from flax_xla_ops.ops.windows.axis import PADDINGS, check_window_fits, dilated, resolve_padding
@@ -79,7 +79,9 @@ def _conv(
     dimension_numbers: Any,
     feature_group_count: Any,
     batch_group_count: Any,
-    *types: Any,
+    precision: Any,
+    dtype: Any,
+    out_sharding: Any,
 ) -> jax.Array:
     """Jitted so that an eager call checks and traces each configuration only once."""
     checks.check_operands(lhs, rhs)
@@ -103,9 +105,18 @@ def _conv(
     spans = list(map(dilated, (rhs.shape[d] for d in numbers.rhs_spec[2:]), dilation))
     check_window_fits("the kernel", sizes, spans, resolve_padding(padding, sizes, spans, strides))
 
-    def stock(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return lax.conv_general_dilated(
-            lhs, rhs, strides, padding, holes, dilation, numbers, *groups, *types
-        )
+    def stock(out_sharding: Any, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        geometry: Any = strides, padding, holes, dilation, numbers, *groups
+        types: Any = precision, dtype, out_sharding
+        return lax.conv_general_dilated(lhs, rhs, *geometry, *types)
 
-    return CONV.call(stock, *replicate_unplaced(lhs, rhs))
+    kind = jax.typeof(lhs)
+    if out_sharding is None and any(kind.sharding.spec[d] for d in numbers.lhs_spec[2:]):
+        # lax refuses a result that an Explicit axis no longer divides.
+        plain = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (lhs, rhs))
+        shape = jax.eval_shape(partial(stock, None), *plain).shape
+        dims = [numbers.lhs_spec[numbers.out_spec.index(d)] for d in range(lhs.ndim)]
+        spec = inherited_spec(kind, shape, dims)
+        if spec != jax.P(*(kind.sharding.spec[d] for d in dims)):
+            out_sharding = jax.NamedSharding(kind.sharding.mesh, spec)
+    return CONV.call(partial(stock, out_sharding), *replicate_unplaced(lhs, rhs))

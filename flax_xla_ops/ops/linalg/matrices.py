@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from flax_xla_ops._core.mesh import left_to_xla
+from flax_xla_ops._core.lowering import partitioned
 
 
 def as_matrices(a: ArrayLike, *, square: bool) -> jax.Array:
@@ -20,7 +20,7 @@ def as_matrices(a: ArrayLike, *, square: bool) -> jax.Array:
 
 def on_whole_matrices(run: Callable[..., Any], a: jax.Array) -> Any:
     """``run(a)``. On Explicit axes the results keep only the split of the batch."""
-    return left_to_xla(run, [a], jax.P(*jax.typeof(a).sharding.spec[:-2]))
+    return partitioned(run, [a], jax.P(*jax.typeof(a).sharding.spec[:-2]))
 
 
 def adjoint(a: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import frozen
 from flax_xla_ops._core.fusion import snapshot
-from flax_xla_ops._core.mesh import left_to_xla
+from flax_xla_ops._core.lowering import partitioned
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.reductions.reducers import (
     applied,
@@ -60,7 +60,7 @@ def scatter(
         )
 
     arrays = [jnp.asarray(x) for x in (operand, scatter_indices, updates)]
-    result = left_to_xla(run, arrays, jax.typeof(arrays[0]).sharding.spec)
+    result = partitioned(run, arrays, jax.typeof(arrays[0]).sharding.spec)
     return result if out_sharding is None else jax.reshard(result, out_sharding)
 
 

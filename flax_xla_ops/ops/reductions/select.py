@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import Padding
-from flax_xla_ops._core.mesh import left_to_xla
+from flax_xla_ops._core.lowering import partitioned
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.reductions import sliding
 from flax_xla_ops.ops.reductions.reducers import Arrays, start_value, trace_reducer
@@ -66,7 +66,7 @@ def select_and_scatter(
         return _select_and_scatter(holds, combine, operand, source, start, axes)
 
     operands = operand, source, start_value(source, init_value)
-    return left_to_xla(run, operands, jax.typeof(operand).sharding.spec)
+    return partitioned(run, operands, jax.typeof(operand).sharding.spec)
 
 
 @partial(jax.jit, static_argnums=5)
@@ -78,11 +78,22 @@ def _select_and_scatter(
     start: jax.Array,
     axes: Axes,
 ) -> jax.Array:
-    flat = jnp.broadcast_to(start, operand.size)
-    if source.size != 0 and operand.size != 0:
-        picked = _picked(*lax.stop_gradient((holds, operand)), axes)
+    slides = sliding.sliding_dims(axes)
+    within = tuple(axes[dim] for dim in slides)
+
+    def one_example(operand: jax.Array, source: jax.Array) -> jax.Array:
+        picked = _picked(*lax.stop_gradient((holds, operand)), within)
+        flat = jnp.broadcast_to(start, operand.size)
         flat = scatter_by(combine, flat, picked.reshape(-1, 1), source.ravel(), _ELEMENTS)
-    return flat.reshape(operand.shape)
+        return flat.reshape(operand.shape)
+
+    if source.size == 0 or operand.size == 0:
+        return jnp.broadcast_to(start, operand.shape)
+    # Flattened with the rest, the dimensions that no window crosses could not stay split.
+    run = one_example
+    for dim in range(operand.ndim):
+        run = run if dim in slides else jax.vmap(run, dim, dim)
+    return run(operand, source)
 
 
 def _picked(holds: ScalarFunction, operand: jax.Array, axes: Axes) -> jax.Array:

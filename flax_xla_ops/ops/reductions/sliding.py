@@ -38,6 +38,11 @@ def output_shape(axes: Axes) -> tuple[int, ...]:
     return tuple(axis.out for axis in axes)
 
 
+def sliding_dims(axes: Axes) -> list[int]:
+    """The dimensions along which an output reads anything but the input at its own place."""
+    return [dim for dim, axis in enumerate(axes) if axis != Axis(axis.size, 1, axis.size)]
+
+
 def reads_padding(axes: Axes) -> bool:
     return any(a.low > 0 or a.high > 0 or a.input_dilation > 1 for a in axes)
 

@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import dimension_list, frozen
-from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import inherited_spec
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.reductions.reducers import (
     Arrays,
@@ -75,7 +76,7 @@ def reduce(
         return jax.tree.unflatten(jax.tree.structure(operands), results)
 
     spec = inherited_spec(kind, [kind.shape[dim] for dim in kept], kept)
-    results = left_to_xla(run, (operands, init_values, where), spec)
+    results = partitioned(run, (operands, init_values, where), spec)
     return results if out_sharding is None else jax.reshard(results, out_sharding)
 
 

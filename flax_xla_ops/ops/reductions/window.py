@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from flax_xla_ops._core.arguments import Padding
-from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import inherited_spec
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.pool.functions import pooling_axes, window_extremes, window_sums
 from flax_xla_ops.ops.pool.kernels import identity
@@ -23,7 +24,7 @@ from flax_xla_ops.ops.reductions.reducers import (
     operands_and_starts,
     trace_reducer,
 )
-from flax_xla_ops.ops.windows.axis import Axes, Axis
+from flax_xla_ops.ops.windows.axis import Axes
 
 
 def reduce_window(
@@ -69,7 +70,7 @@ def reduce_window(
         results = _reduce_window(reducer, *map(jax.tree.leaves, (operand, init_value)), axes)
         return jax.tree.unflatten(jax.tree.structure(operand), results)
 
-    return left_to_xla(run, (operand, init_value), inherited_spec(kind, sliding.output_shape(axes)))
+    return partitioned(run, (operand, init_value), inherited_spec(kind, sliding.output_shape(axes)))
 
 
 @partial(jax.jit, static_argnums=3)
@@ -105,7 +106,7 @@ def _pooled(x: jax.Array, primitive: Any, axes: Axes) -> jax.Array:
         axes = tuple(
             replace(a, size=n, input_dilation=1) for a, n in zip(axes, x.shape, strict=True)
         )
-    slides = [dim for dim, axis in enumerate(axes) if axis != Axis(axis.size, 1, axis.size)]
+    slides = sliding.sliding_dims(axes)
     if not slides:
         return x
     first, end = slides[0], slides[-1] + 1

@@ -10,7 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import frozen
-from flax_xla_ops._core.mesh import inherited_spec, left_to_xla
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import inherited_spec
 from flax_xla_ops.ops.sorting.order import total_order_key
 from flax_xla_ops.ops.sorting.twins import SORT, TOP_K
 
@@ -54,7 +55,7 @@ def _sort(operand: Any, dimension: int, is_stable: bool, num_keys: int, total_or
         keys = [total_order_key(x) for x in arrays[:num_keys]]
         return SORT.call(stock, (*keys, *arrays))[len(keys) :]
 
-    results = left_to_xla(run, arrays, jax.typeof(arrays[0]).sharding.spec)
+    results = partitioned(run, arrays, jax.typeof(arrays[0]).sharding.spec)
     return tuple(results) if several else results[0]
 
 
@@ -82,4 +83,4 @@ def _top_k(x: jax.Array, k: int, axis: int) -> Any:
     stock = partial(lax.top_k, k=k, axis=axis)
     result, _ = jax.eval_shape(stock, jax.ShapeDtypeStruct(x.shape, x.dtype))  # lax's checks
     spec = inherited_spec(jax.typeof(x), result.shape)
-    return left_to_xla(partial(TOP_K.call, stock), [x], spec)
+    return partitioned(partial(TOP_K.call, stock), [x], spec)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.linear import chosen, replaced
-from flax_xla_ops._core.mesh import left_to_xla
+from flax_xla_ops._core.lowering import partitioned
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.sorting.order import reordered
 
@@ -44,7 +44,7 @@ def sort_with(
         precedes = ScalarFunction.trace_predicate("comparator", comparator, *pairs)
         return _sort_with(precedes, arrays, dimension)
 
-    return left_to_xla(run, arrays, jax.typeof(arrays[0]).sharding.spec)
+    return partitioned(run, arrays, jax.typeof(arrays[0]).sharding.spec)
 
 
 @partial(jax.jit, static_argnums=2)
