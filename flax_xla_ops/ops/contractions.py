@@ -47,8 +47,9 @@ def dot_general(
     """
 
     def run(lhs: Any, rhs: Any, **placement: Any) -> jax.Array:
-        arguments: Any = dimension_numbers, precision, preferred_element_type
-        return lax.dot_general(lhs, rhs, *arguments, **placement, **options)
+        return lax.dot_general(
+            lhs, rhs, dimension_numbers, precision, preferred_element_type, **placement, **options
+        )
 
     def labels() -> tuple[list[Labels], Labels]:
         (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
