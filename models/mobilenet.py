@@ -6,20 +6,25 @@ from types import ModuleType
 
 import jax
 
-from flax_xla_ops import nnx
-from flax_xla_ops.models.blocks import ConvNormRelu
+from flax_xla_ops import nnx, spmd
+from flax_xla_ops.models.blocks import ConvNormRelu, ExampleDropout
 
 
 class MobileNet(nnx.Module):
     """Classifies ``[batch, height, width, channels]``. The defaults suit 28 to 32 pixels.
+
+    Under a mesh, each device runs the blocks on its own examples.
 
     Args:
         channels: The images' channels.
         classes: How many logits to return.
         stem: The first convolution's features.
         blocks: ``(features, stride)`` of each depthwise separable block.
-        layers: Where layers come from. ``flax.nnx`` gives the same model on stock ones.
-        rngs: Draws the initial parameters.
+        dropout: The share of the pooled features that training drops.
+        batch_axis: The mesh axis that splits the batch. XLA partitions over any others.
+        layers: Where layers come from. ``flax.nnx`` gives the same model on stock ones, all of
+            which XLA partitions.
+        rngs: Draws the initial parameters and the dropout masks.
 
     Example:
         >>> from flax_xla_ops.models import MobileNet
@@ -34,6 +39,8 @@ class MobileNet(nnx.Module):
         *,
         stem: int = 16,
         blocks: Sequence[tuple[int, int]] = ((32, 2), (64, 1), (128, 2), (128, 1)),
+        dropout: float = 0.1,
+        batch_axis: str = "data",
         layers: ModuleType = nnx,
         rngs: nnx.Rngs,
     ) -> None:
@@ -44,6 +51,20 @@ class MobileNet(nnx.Module):
             width = features
         self.body = nnx.Sequential(*units)
         self.head = layers.Linear(width, classes, rngs=rngs)
+        self.dropout = ExampleDropout(dropout, rngs=rngs)
+        self.by_hand = layers is nnx  # stock BatchNorm would be wrong on shards
+        self.to_shards = nnx.FullToShard(jax.P(batch_axis), pad="edge", axis_names=[batch_axis])
+        self.to_full = nnx.ShardToFull(jax.P(batch_axis))
+        self.replica = nnx.ReplicaId(batch_axis)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        return self.head(self.body(images).mean(axis=(1, 2)))
+        if not self.by_hand:
+            return self.head(self.dropout(self._pooled(images)))
+        features = spmd.per_shard(MobileNet._on_shard)(self, self.to_shards(images))
+        return self.head(self.to_full(features))
+
+    def _on_shard(self, images: jax.Array) -> jax.Array:
+        return self.dropout(self._pooled(images), self.replica())
+
+    def _pooled(self, images: jax.Array) -> jax.Array:
+        return self.body(images).mean(axis=(1, 2))

@@ -25,6 +25,14 @@ def _free_compiled_code():
     jax.clear_caches()
 
 
+@pytest.fixture(scope="module")
+def compile_quickly():
+    """For suites that test rules, not generated code."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64(True):

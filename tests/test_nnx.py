@@ -208,7 +208,7 @@ def test_signatures_equal_stock(name, method):
 def test_every_other_name_is_stock():
     public = [name for name in dir(flax.nnx) if not name.startswith("_")]
     replaced = {name for name in public if vars(nnx)[name] is not getattr(flax.nnx, name)}
-    layers = {"Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "Embed"}
+    layers = {"Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "Embed", "Dropout", "Linear"}
     assert replaced == layers | {"gelu", "max_pool", "min_pool", "avg_pool"}
 
 

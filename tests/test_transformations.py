@@ -185,15 +185,8 @@ SAME_AS = {
     shard_map_unchecked: shard_map,
 }
 
+pytestmark = pytest.mark.usefixtures("compile_quickly")
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _compile_quickly():
-    """This suite tests rules, not generated code."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @cache

@@ -76,8 +76,7 @@ def _scaled(images: jax.Array) -> jax.Array:
 
 
 def _split_batch(*arrays: Any) -> tuple[jax.Array, ...]:
-    has_data_axis = DATA in jax.sharding.get_abstract_mesh().axis_names
-    return jax.device_put(arrays, jax.P(DATA) if has_data_axis else jax.P())
+    return jax.device_put(arrays, jax.P(DATA))
 
 
 def _placed(state: _State) -> _State:

@@ -50,6 +50,8 @@ def train(
     options = options or Options()
     mesh = spmd.make_mesh(data=-1) if mesh is None else mesh
     _check_mesh(mesh, options.batch_size)
+    if DATA not in mesh.axis_names:
+        mesh = Mesh(mesh.devices[None], (DATA, *mesh.axis_names))
     schedule = optax.warmup_cosine_decay_schedule(
         0.0, options.learning_rate, options.steps // 10, options.steps
     )

@@ -12,6 +12,8 @@ from flax_xla_ops import ops
 from flax_xla_ops._core.arguments import integer, padding_pairs, per_axis
 from flax_xla_ops.ops.conv.checks import check_divides
 from flax_xla_ops.ops.windows.axis import PADDINGS
+from flax_xla_ops.spmd.halos import check_needs_no_halo
+from flax_xla_ops.spmd.mapping import takes_shards
 
 
 class Conv(nnx.Conv):
@@ -36,10 +38,13 @@ class Conv(nnx.Conv):
             paddings = (*PADDINGS, "CIRCULAR", "REFLECT", "CAUSAL")
             _check_window(self, paddings, "strides", "input_dilation", "kernel_dilation")
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    @takes_shards
+    def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
         """Convolves ``[*batch, *spatial, in_features]``."""
         _check_inputs(self, inputs)
-        return super().__call__(inputs, out_sharding)
+        y = super().__call__(inputs, out_sharding)
+        check_needs_no_halo(inputs, y, self.kernel_size, self.strides, self.kernel_dilation)
+        return y
 
 
 class ConvTranspose(nnx.ConvTranspose):
@@ -61,7 +66,8 @@ class ConvTranspose(nnx.ConvTranspose):
             super().__init__(in_features, out_features, kernel_size, *args, **kwargs)
             _check_window(self, ("SAME", "VALID", "CIRCULAR"), "strides", "kernel_dilation")
 
-    def __call__(self, inputs: jax.Array) -> jax.Array:
+    @takes_shards
+    def __call__(self, inputs: Any) -> Any:
         """Upsamples ``[*batch, *spatial, in_features]``."""
         # Stock has no hook for its convolution, so this cannot defer to it.
         _check_inputs(self, inputs)
@@ -87,6 +93,8 @@ class ConvTranspose(nnx.ConvTranspose):
             preferred_element_type=self.preferred_element_type,
         )
         y = y.reshape(*batch, *y.shape[1:])
+        window = (self.kernel_size, self.strides, self.kernel_dilation)
+        check_needs_no_halo(inputs, y, *window, transposed=True)
         return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from flax_xla_ops import ops
+from flax_xla_ops.spmd.mapping import takes_shards
 
 
 class Embed(nnx.Embed):
@@ -15,7 +16,10 @@ class Embed(nnx.Embed):
     Only the rows that are looked up are converted to ``dtype``.
     """
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+    attend = takes_shards(nnx.Embed.attend)
+
+    @takes_shards
+    def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
         """The rows for integer ``inputs``."""
         if not jnp.issubdtype(inputs.dtype, jnp.integer):
             raise ValueError(f"inputs has dtype {inputs.dtype}. Pass integers.")

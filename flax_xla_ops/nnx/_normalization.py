@@ -1,20 +1,20 @@
 """``BatchNorm`` and ``LayerNorm``."""
 
-import math
 from typing import Any
 
 import jax
 from flax import nnx
 
-from flax_xla_ops import ops
-from flax_xla_ops.ops.normalization import feature_dims
+from flax_xla_ops.spmd import normalization
+from flax_xla_ops.spmd.mapping import takes_shards
 
 
 class BatchNorm(nnx.BatchNorm):
     """``flax.nnx.BatchNorm`` on ``ops.batch_norm``, with the same arguments.
 
-    The variance never cancels, whatever ``use_fast_variance`` says. With ``axis_name``
-    and a mask, each shard is weighted by how many positions it counts.
+    The variance never cancels, whatever ``use_fast_variance`` says. On shards, the statistics
+    are the whole batch's: each shard is weighted by how many positions it counts, and padding
+    counts for nothing. In a bare ``shard_map`` they are over ``axis_name``.
 
     Example:
         >>> norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
@@ -22,41 +22,35 @@ class BatchNorm(nnx.BatchNorm):
         [-1.  1.]
     """
 
-    def __call__(
-        self,
-        x: jax.Array,
-        use_running_average: bool | None = None,
-        *,
-        mask: jax.Array | None = None,
-    ) -> jax.Array:
+    @takes_shards
+    def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
         """Normalises ``x``, and in training updates the running statistics."""
-        features = math.prod(x.shape[dim] for dim in feature_dims(x, self.axis))
-        if features != self.num_features:
-            raise ValueError(
-                f"x has shape {x.shape}, with {features} features along axis {self.axis}, but "
-                f"num_features is {self.num_features}. Change num_features or axis to match."
-            )
         if use_running_average is None:
             use_running_average = self.use_running_average
-        if use_running_average is None or use_running_average:
-            return super().__call__(x, use_running_average, mask=mask)
-
-        variables = (self.mean, self.var, self.scale, self.bias)
-        values: list[Any] = [None if v is None else v[...] for v in variables]
-        x, _, _, scale, bias = self.promote_dtype((x, *values), dtype=self.dtype)
-        y, mean, variance = ops.batch_norm(
+        if use_running_average is None:
+            raise ValueError(
+                "use_running_average is None. Pass it to the constructor or the call, or set it "
+                "with train() or eval()."
+            )
+        x, *variables = _promoted(self, x, self.mean, self.var, self.scale, self.bias)
+        options: dict[str, Any] = {
+            "count": self.num_features,
+            "axis": self.axis,
+            "epsilon": self.epsilon,
+        }
+        if use_running_average:
+            return normalization.by_running_average(x, *variables, **options, dtype=self.dtype)
+        y, *current = normalization.batch_norm(
             x,
-            scale,
-            bias,
-            axis=self.axis,
-            epsilon=self.epsilon,
+            *variables,
+            **options,
             mask=mask,
             axis_name=self.axis_name,
             axis_index_groups=self.axis_index_groups,
             dtype=self.dtype,
         )
-        for running, current in (self.mean, mean), (self.var, variance):
-            average = self.momentum * running[...] + (1 - self.momentum) * current
+        for running, value in zip((self.mean, self.var), current, strict=True):
+            average = self.momentum * running[...] + (1 - self.momentum) * value
             running[...] = jax.lax.stop_gradient(average)
         return y
 
@@ -64,17 +58,16 @@ class BatchNorm(nnx.BatchNorm):
 class LayerNorm(nnx.LayerNorm):
     """``flax.nnx.LayerNorm`` on ``ops.layer_norm``, with the same arguments.
 
-    The variance never cancels, whatever ``use_fast_variance`` says.
+    The variance never cancels, whatever ``use_fast_variance`` says. On shards that split the
+    features, the statistics are over all of them.
     """
 
-    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+    @takes_shards
+    def __call__(self, x: Any, *, mask: Any = None) -> Any:
         """Normalises ``x``."""
-        values: list[Any] = [None if v is None else v[...] for v in (self.scale, self.bias)]
-        x, scale, bias = self.promote_dtype((x, *values), dtype=self.dtype)
-        return ops.layer_norm(
-            x,
-            scale,
-            bias,
+        return normalization.layer_norm(
+            *_promoted(self, x, self.scale, self.bias),
+            count=self.num_features,
             reduction_axes=self.reduction_axes,
             feature_axes=self.feature_axes,
             epsilon=self.epsilon,
@@ -83,3 +76,8 @@ class LayerNorm(nnx.LayerNorm):
             axis_index_groups=self.axis_index_groups,
             dtype=self.dtype,
         )
+
+
+def _promoted(layer: BatchNorm | LayerNorm, x: jax.Array, *variables: Any) -> list[Any]:
+    values = [None if variable is None else variable[...] for variable in variables]
+    return list(layer.promote_dtype((x, *values), dtype=layer.dtype))

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.arguments import frozen
 from flax_xla_ops._core.fusion import recomputing, respelled
+from flax_xla_ops._core.region import as_names, varying_over
 
 Arrays = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -91,6 +92,24 @@ def layer_norm(
     return _checked(x, scale, bias, epsilon, mask, batch, features, dtype)[0]
 
 
+def normalize_by(
+    x: jax.Array,
+    mean: jax.Array,
+    variance: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    features: tuple[int, ...],
+    epsilon: float,
+    dtype: DTypeLike | None,
+) -> jax.Array:
+    """``batch_norm``'s output for given statistics, which lie along ``features``."""
+    shape = [size if dim in features else 1 for dim, size in enumerate(x.shape)]
+    gain = lax.rsqrt(variance + epsilon)
+    y = (x - mean.reshape(shape)) * (gain if scale is None else gain * scale).reshape(shape)
+    return (y if bias is None else y + bias.reshape(shape)).astype(dtype or y.dtype)
+
+
 @dataclass(frozen=True)
 class _Batch:
     """The positions that statistics are taken over."""
@@ -116,6 +135,8 @@ class _Batch:
     def _across(self, x: Any) -> Any:
         if self.axis_name is None:
             return x
+        if isinstance(x, jax.Array):
+            x = varying_over(x, as_names(self.axis_name))
         return lax.psum(x, self.axis_name, axis_index_groups=self.axis_index_groups)
 
 

@@ -1,6 +1,6 @@
 """``shard``: one sharding annotation for Auto and Explicit axes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,11 +11,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 
-from flax_xla_ops._core.mesh import axis_names, device_count, mesh_in_force
+from flax_xla_ops._core.mesh import device_count, mesh_in_force
+from flax_xla_ops.spmd.manual import free_axes, movable
+from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops.spmd.specs import check_is_spec, check_spec, only
 
 Tree = TypeVar("Tree")
 
 
+@takes_shards
 def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
     """Lays ``x`` out over the mesh as ``spec`` says. With no mesh it does nothing.
 
@@ -41,8 +45,7 @@ def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
     """
     named = {"spec": spec} if grad_spec is None else {"spec": spec, "grad_spec": grad_spec}
     for name, given in named.items():
-        if not isinstance(given, jax.P):
-            raise TypeError(f"{name} is {given!r}. Pass a PartitionSpec, as in jax.P('data').")
+        check_is_spec(name, given)
 
     def annotate(leaf: Any) -> Any:
         mesh = mesh_in_force(leaf)
@@ -50,62 +53,30 @@ def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
             return leaf
         for name, given in named.items():
             _check(name, given, jnp.shape(leaf), mesh)
-        if _is_committed_to_one_device(leaf):  # jit would refuse to move it
-            leaf = jax.device_put(leaf, jax.P())
-        return _place(leaf, spec, spec if grad_spec is None else grad_spec, mesh)
+        return _place(movable(leaf), spec, spec if grad_spec is None else grad_spec, mesh)
 
     return jax.tree.map(annotate, x)
 
 
-def _is_committed_to_one_device(x: Any) -> bool:
-    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    return concrete and x.committed and jax.typeof(x).sharding.mesh.empty
-
-
 def _check(name: str, spec: jax.P, shape: tuple[int, ...], mesh: AbstractMesh) -> None:
-    if len(spec) > len(shape):
-        raise ValueError(
-            f"{name} is {spec}, but the array has shape {shape}. "
-            f"Give it at most {len(shape)} entries."
-        )
-    used = [axis for entry in spec for axis in axis_names(entry)]
-    for axis in used:
-        if axis not in mesh.axis_names:
-            raise ValueError(
-                f"{name} is {spec}, but the mesh has no axis {axis!r}. "
-                f"Use one of {mesh.axis_names}."
-            )
-        if used.count(axis) > 1:
-            raise ValueError(f"{name} is {spec}, which uses axis {axis!r} twice. Use it once.")
-    whole = _only(spec, {*mesh.auto_axes, *mesh.explicit_axes})
-    for dim, entry in enumerate(whole):
+    check_spec(name, spec, shape, mesh)
+    for dim, entry in enumerate(only(spec, free_axes(mesh))):
         if shape[dim] % (ways := device_count(mesh, entry)) != 0:
             raise ValueError(
                 f"{name} is {spec}, which splits dimension {dim} of shape {shape} over "
-                f"{ways} devices. Pad that dimension to a multiple of {ways}."
+                f"{ways} devices. Pad that uneven dimension to a multiple of {ways}."
             )
-
-
-def _only(spec: jax.P, axes: Collection[str]) -> jax.P:
-    """``spec`` without any other mesh axes."""
-
-    def kept(entry: Any) -> Any:
-        if entry is jax.P.UNCONSTRAINED:
-            return entry
-        return tuple(axis for axis in axis_names(entry) if axis in axes) or None
-
-    return jax.P(*map(kept, spec))
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
 def _place(x: jax.Array, spec: jax.P, grad_spec: jax.P, mesh: AbstractMesh) -> jax.Array:
     if mesh.explicit_axes:
-        entries = zip(_only(spec, mesh.explicit_axes), jax.typeof(x).sharding.spec, strict=False)
+        entries = zip(only(spec, mesh.explicit_axes), jax.typeof(x).sharding.spec, strict=False)
         settled = jax.P(*(now if new is jax.P.UNCONSTRAINED else new for new, now in entries))
         x = jax.reshard(x, jax.NamedSharding(mesh, settled))
     if not mesh.auto_axes:
         return x
-    value, gradient = (jax.NamedSharding(mesh, _only(s, mesh.auto_axes)) for s in (spec, grad_spec))
+    value, gradient = (jax.NamedSharding(mesh, only(s, mesh.auto_axes)) for s in (spec, grad_spec))
     if value == gradient:
         return lax.with_sharding_constraint(x, value)
     return _constrain_p.bind(x, value=value, gradient=gradient)

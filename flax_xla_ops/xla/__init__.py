@@ -14,6 +14,7 @@ from flax_xla_ops.xla.bounded import (
     xla_set_bound,
     xla_set_dynamic_dimension_size,
 )
+from flax_xla_ops.xla.collectives import xla_all_reduce, xla_reduce_scatter, xla_replica_id
 from flax_xla_ops.xla.contractions import (
     xla_broadcast_helper,
     xla_conv,
@@ -33,7 +34,6 @@ from flax_xla_ops.xla.reductions import (
     xla_variadic_reduce_v2,
 )
 from flax_xla_ops.xla.sharding import (
-    xla_all_reduce,
     xla_sharding,
     xla_spmd_full_to_shard_shape,
     xla_spmd_shard_to_full_shape,
@@ -48,6 +48,7 @@ from flax_xla_ops.xla.slices import (
     xla_split_nd,
 )
 from flax_xla_ops.xla.sorting import xla_key_value_sort, xla_sort, xla_variadic_sort
+from flax_xla_ops.xla.transfers import xla_recv, xla_recv_from_host, xla_send, xla_send_to_host
 
 __all__ = [
     "BoundedArray",
@@ -67,14 +68,20 @@ __all__ = [
     "xla_key_value_sort",
     "xla_optimization_barrier",
     "xla_pad",
+    "xla_recv",
+    "xla_recv_from_host",
     "xla_reduce",
     "xla_reduce_precision",
+    "xla_reduce_scatter",
     "xla_reduce_window",
     "xla_remove_dynamic_dimension_size",
+    "xla_replica_id",
     "xla_rng_bit_generator",
     "xla_scatter",
     "xla_select_and_scatter",
     "xla_self_adjoint_eig",
+    "xla_send",
+    "xla_send_to_host",
     "xla_set_bound",
     "xla_set_dynamic_dimension_size",
     "xla_sharding",

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 import jax
 
+from flax_xla_ops.spmd.mapping import takes_shards
+
 Op = TypeVar("Op", bound=Callable[..., Any])
 
 
@@ -22,6 +24,11 @@ def blaming(culprit: str) -> Iterator[None]:
 
 
 def xla_op(function: Op) -> Op:
+    """An op that, given ``Shards``, runs on each device's local arrays."""
+    return xla_op_across_devices(takes_shards(function))
+
+
+def xla_op_across_devices(function: Op) -> Op:
     """Runs an op in the scope of its ``name`` argument, and names it in errors."""
     return cast(Op, _named(function, function.__name__, inspect.signature(function)))
 
@@ -32,7 +39,7 @@ def camel_case_twin(op: Callable[..., Any]) -> Callable[..., Any]:
     title = "".join("ND" if word == "nd" else word.capitalize() for word in words)
     signature = inspect.signature(op)
     keywords = [p.replace(kind=p.KEYWORD_ONLY) for p in signature.parameters.values()]
-    twin = _named(inspect.unwrap(op), title, signature.replace(parameters=keywords))
+    twin = _named(vars(op)["__wrapped__"], title, signature.replace(parameters=keywords))
     twin.__doc__ = f"``{op.__name__}``, taking only keywords."
     twin.__module__ = "flax_xla_ops.xla"
     return twin

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops import ops
+from flax_xla_ops._core.mesh import vary_alike, varying_axes
 from flax_xla_ops.xla import _arguments as check
 from flax_xla_ops.xla._export import blaming, xla_op
 from flax_xla_ops.xla._functions import Function, adapted, as_list
@@ -32,6 +33,8 @@ def xla_if(
     otherwise = adapted("else_branch", else_branch, _branch, dtypes)
     arrays = check.array_list("inputs", inputs)
     with blaming("with then_branch and else_branch"):
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return _if_on_shards(holds, then, otherwise, arrays)
         return lax.cond(holds, then, otherwise, arrays)
 
 
@@ -52,7 +55,11 @@ def xla_while(
         16.0 32.0
     """
     state = check.array_list("input", input)
-    return ops.while_loop(adapted("cond", cond, _holds), adapted("body", body, _step), state)
+    holds, step = adapted("cond", cond, _holds), adapted("body", body, _step)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        state = _settled(holds, step, state)
+        step = _varying_like(step, state)
+    return ops.while_loop(holds, step, state)
 
 
 @xla_op
@@ -61,6 +68,37 @@ def xla_optimization_barrier(
 ) -> list[jax.Array]:
     """The same arrays. XLA moves no computation across it."""
     return lax.optimization_barrier(check.array_list("input", input))
+
+
+def _if_on_shards(holds: jax.Array, then: Function, otherwise: Function, inputs: Any) -> Any:
+    if not varying_axes(holds):
+        results = [jax.make_jaxpr(branch)(inputs).out_avals for branch in (then, otherwise)]
+        branches = (_varying_like(branch, *results) for branch in (then, otherwise))
+        return lax.cond(holds, *branches, inputs)
+
+    # A collective in a branch, as a replicated value's gradient is, would wait for ever on the
+    # devices that take the other. So every device runs both.
+    def run(branch: Function, taken: jax.Array) -> list[jax.Array]:
+        return branch([jnp.where(taken, x, lax.stop_gradient(x)) for x in inputs])
+
+    pairs = list(zip(run(then, holds), run(otherwise, ~holds), strict=True))
+    for a, b in pairs:
+        check.one_shape({"then_branch's result": a, "else_branch's": b})
+    return [jnp.where(holds, a, b) for a, b in pairs]
+
+
+def _settled(holds: Function, step: Function, state: list[jax.Array]) -> list[jax.Array]:
+    """``state``, typed as differing wherever it will after some steps."""
+    condition, *after = jax.make_jaxpr(lambda state: [holds(state), *step(state)])(state).out_avals
+    pairs = zip(state, after, strict=True)
+    wider = [vary_alike([x], varying_axes(condition, later))[0] for x, later in pairs]
+    same = list(map(varying_axes, wider)) == list(map(varying_axes, state))
+    return state if same else _settled(holds, step, wider)
+
+
+def _varying_like(f: Function, *lists: Sequence[Any]) -> Function:
+    axes = [varying_axes(*alike) for alike in zip(*lists, strict=True)]
+    return lambda inputs: [vary_alike([y], a)[0] for y, a in zip(f(inputs), axes, strict=True)]
 
 
 def _branch(branch: Function, dtypes: Sequence[np.dtype], inputs: list[Any]) -> list[jax.Array]:

@@ -1,0 +1,32 @@
+"""``Dropout``."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops.spmd.randomness import key_for, mask_axes
+
+
+class Dropout(nnx.Dropout):
+    """``flax.nnx.Dropout``, with the same arguments and, on whole arrays, the same masks.
+
+    In per-shard code, masks differ along exactly the mesh axes that the input varies over. An axis
+    that splits one of ``broadcast_dims`` shares its mask.
+    """
+
+    @takes_shards
+    def __call__(self, inputs: Any, *, deterministic: bool | None = None, rngs: Any = None) -> Any:
+        """Zeroes a random share of ``inputs``, and scales the rest up."""
+        source = self.rngs if rngs is None else rngs
+        idle = self.deterministic if deterministic is None else deterministic
+        drawing = idle is not None and not idle and self.rate not in (0.0, 1.0)
+        if drawing and (axes := mask_axes(inputs, self.broadcast_dims)):
+            if isinstance(source, nnx.Rngs):
+                source = source[self.rng_collection]
+            if isinstance(source, nnx.RngStream):
+                source = source()
+            if isinstance(source, jax.Array):
+                rngs = key_for(source, axes)
+        return super().__call__(inputs, deterministic=deterministic, rngs=rngs)

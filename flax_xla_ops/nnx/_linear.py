@@ -1,0 +1,108 @@
+"""``Linear``, and its two tensor-parallel forms."""
+
+from collections.abc import Iterator
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from flax_xla_ops import ops, spmd
+from flax_xla_ops._core.dtypes import is_narrow
+from flax_xla_ops._core.region import AxisNames, as_names
+from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops.spmd.tensor_parallel import by_columns, by_rows, check_splits
+
+
+class Linear(nnx.Linear):
+    """``flax.nnx.Linear`` on ``ops.dot_general``. On shards it never communicates."""
+
+    if not TYPE_CHECKING:  # editors show stock's signature
+
+        @wraps(nnx.Linear.__init__)
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs.setdefault("dot_general", ops.dot_general)
+            super().__init__(*args, **kwargs)
+
+    __call__ = takes_shards(nnx.Linear.__call__)
+
+
+class _ParallelLinear(Linear):
+    _split_dim: int
+
+    def __init__(
+        self, in_features: int, out_features: int, axis_name: AxisNames = "model", **options: Any
+    ) -> None:
+        super().__init__(in_features, out_features, **options)
+        self.axis_name = as_names(axis_name)
+        if not (mesh := jax.sharding.get_abstract_mesh()).empty:
+            check_splits(self.kernel.shape[self._split_dim], self.axis_name, mesh)
+            for variable, spec in self.variable_specs():
+                variable.set_value(spmd.shard(variable[...], spec))
+
+    def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
+        """How the parameters lie on the mesh."""
+        yield self.kernel, jax.P(*[None] * self._split_dim, self.axis_name)
+        if self.bias is not None and self._split_dim == 1:
+            yield self.bias, jax.P(self.axis_name)
+
+    def _operands(self, inputs: jax.Array) -> Any:
+        bias = None if self.bias is None else self.bias[...]
+        return self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
+
+    def _product(self, x: jax.Array, kernel: jax.Array, dtype: Any = None) -> jax.Array:
+        return self.dot_general(
+            x,
+            kernel,
+            (((x.ndim - 1,), (0,)), ((), ())),
+            precision=self.precision,
+            preferred_element_type=dtype or self.preferred_element_type,
+        )
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """``Linear``, with its output features split over the mesh axis ``axis_name``.
+
+    It has ``Linear``'s other arguments, parameters and initial values. Its forward pass sends
+    nothing. Given whole arrays it returns a whole array; on shards, each device's features.
+
+    Example:
+        >>> with jax.set_mesh(spmd.make_mesh(model=4)):
+        ...     mlp = nnx.Sequential(
+        ...         nnx.ColumnParallelLinear(8, 32, "model", rngs=nnx.Rngs(0)),
+        ...         nnx.gelu,
+        ...         nnx.RowParallelLinear(32, 8, "model", rngs=nnx.Rngs(1)),
+        ...     )
+        ...     [sent.op for sent in spmd.report(mlp, jnp.ones((2, 8))).collectives]
+        ['all-reduce']
+    """
+
+    _split_dim = 1
+
+    @takes_shards
+    def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
+        """Transforms ``[..., in_features]``."""
+        x, kernel, bias = self._operands(inputs)
+        y = by_columns(self._product, x, kernel, bias, self.axis_name)
+        return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+
+class RowParallelLinear(_ParallelLinear):
+    """``Linear``, with its input features split over the mesh axis ``axis_name``.
+
+    It has ``Linear``'s other arguments, parameters and initial values. One all-reduce sums the
+    devices' products, in float32 or wider, and then the bias is added.
+    """
+
+    _split_dim = 0
+
+    @takes_shards
+    def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
+        """Transforms ``[..., in_features]``, or on shards each device's part of that."""
+        x, kernel, bias = self._operands(inputs)
+        dtype = self.preferred_element_type or x.dtype
+        wide = jnp.float32 if is_narrow(dtype) else dtype
+        y = by_rows(partial(self._product, dtype=wide), x, kernel, bias, self.axis_name)
+        y = y.astype(dtype if bias is None else jnp.result_type(dtype, bias))
+        return y if out_sharding is None else jax.reshard(y, out_sharding)

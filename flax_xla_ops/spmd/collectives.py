@@ -1,0 +1,180 @@
+"""``all_reduce``, ``reduce_scatter`` and ``all_gather``, differentiable for every reduction."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from flax_xla_ops._core.dtypes import widened
+from flax_xla_ops._core.region import (
+    AxisNames,
+    bound_axes,
+    current_region,
+    tracks_varying,
+    varying_over,
+    ways,
+)
+from flax_xla_ops.ops.normalization import feature_dims
+from flax_xla_ops.ops.sorting.order import total_order_key
+from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops.spmd.replicas import own_part, padded_cut
+
+Reduction = Literal["add", "mean", "max", "min", "mul"]
+Axes = tuple[Any, ...]
+
+LOCALLY: dict[str, Callable[..., jax.Array]] = {
+    "add": partial(jnp.sum, promote_integers=False),
+    "mean": jnp.mean,
+    "max": jnp.max,
+    "min": jnp.min,
+    "mul": partial(jnp.prod, promote_integers=False),
+}
+"""Each reduction, along a dimension of one array."""
+
+
+@takes_shards
+def all_reduce(x: Any, axis_name: AxisNames, op: Reduction = "add") -> Any:
+    """Reduces elementwise over the devices along ``axis_name``. Each gets the result.
+
+    Narrow floats are summed in float32. As in ``jnp.max``, a NaN wins, and equal extremes share
+    the gradient. With no mesh there is nothing to reduce.
+
+    Args:
+        x: ``Shards``, a local array in per-shard code, or a pytree of either.
+        axis_name: One mesh axis or several.
+        op: ``"add"``, ``"mean"``, ``"max"``, ``"min"`` or ``"mul"``.
+
+    Example:
+        >>> def largest(x):
+        ...     parts = spmd.full_to_shard(x, jax.P("data"))
+        ...     return spmd.shard_to_full(spmd.all_reduce(parts, "data", "max"), jax.P())[0]
+        >>> with jax.set_mesh(spmd.make_mesh(data=4)):
+        ...     print(jax.grad(largest)(jnp.arange(4.0)))
+        [0. 0. 0. 1.]
+    """
+    axes = bound_axes(axis_name)
+    return jax.tree.map(lambda leaf: _all_reduce(_operand(leaf, op), axes, op), x)
+
+
+@takes_shards
+def reduce_scatter(x: Any, axis_name: AxisNames, axis: int = 0, op: Reduction = "add") -> Any:
+    """``all_reduce``, of which each device keeps only its part of dimension ``axis``.
+
+    The dimension must split evenly, or be as long as one that ``full_to_shard`` padded here.
+    """
+    axes = bound_axes(axis_name)
+
+    def scatter(leaf: Any) -> jax.Array:
+        whole = _operand(leaf, op)
+        (dim,) = feature_dims(whole, axis)
+        return _reduce_scatter(_evened(whole, axes, dim), axes, dim, op)
+
+    return jax.tree.map(scatter, x)
+
+
+@takes_shards
+def all_gather(x: Any, axis_name: AxisNames, axis: int = 0) -> Any:
+    """Joins every device's part along dimension ``axis``. The result counts as replicated.
+
+    Rows that ``full_to_shard`` added as padding are dropped.
+    """
+    axes = bound_axes(axis_name)
+
+    def gather(leaf: Any) -> jax.Array:
+        (dim,) = feature_dims(leaf, axis)
+        whole = gathered(jnp.asarray(leaf), axes, dim)
+        cut = padded_cut(axes, np.shape(leaf)[dim])
+        return whole if cut is None else lax.slice_in_dim(whole, 0, cut.full, axis=dim)
+
+    return jax.tree.map(gather, x)
+
+
+def gathered(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
+    """``all_gather`` over bound ``axes``, padding and all."""
+    if not axes:
+        return x
+    to = "invarying" if tracks_varying(axes) else "varying"
+    return lax.all_gather(varying_over(x, axes), axes, axis=dim, tiled=True, to=to)
+
+
+def permuted(x: jax.Array, axes: Axes, pairs: Sequence[tuple[int, int]]) -> jax.Array:
+    """Sends ``x`` from each source to its target. A device that is no target gets zeros."""
+    if not axes:
+        return x if pairs else jnp.zeros_like(x)
+    # lax numbers the devices in the mesh's order of axes, whatever order it is given.
+    names = jax.sharding.get_abstract_mesh().axis_names
+    ordered = tuple(sorted(axes, key=lambda axis: names.index(axis) if axis in names else -1))
+    numbers = np.arange(ways(axes)).reshape([ways((axis,)) for axis in ordered])
+    renumbered = numbers.transpose([ordered.index(axis) for axis in axes]).ravel().tolist()
+    moves = [(renumbered[source], renumbered[target]) for source, target in pairs]
+    return lax.ppermute(varying_over(x, axes), ordered, moves)
+
+
+def _operand(x: Any, op: str) -> jax.Array:
+    """``x`` in the result's dtype."""
+    if op not in LOCALLY:
+        raise ValueError(f"op is {op!r}. Pass {' or '.join(map(repr, LOCALLY))}.")
+    x = jnp.asarray(x)
+    if op in ("max", "min"):
+        if jnp.iscomplexobj(x):
+            raise TypeError(f"op is {op!r}, but x has dtype {x.dtype}, which has no order.")
+        return x
+    return x.astype(jnp.result_type(x, float if op == "mean" else int))
+
+
+def _all_reduce(x: jax.Array, axes: Axes, op: str) -> jax.Array:
+    if not axes:
+        return x
+    if op in ("add", "mean"):
+        total = lax.psum(varying_over(widened(x), axes), axes)
+        return (total / ways(axes) if op == "mean" else total).astype(x.dtype)
+    if op == "mul":
+        return LOCALLY[op](widened(gathered(x[None], axes, 0)), 0).astype(x.dtype)
+    return _extreme(axes, op, varying_over(widened(x), axes)).astype(x.dtype)
+
+
+def _reduce_scatter(x: jax.Array, axes: Axes, dim: int, op: str) -> jax.Array:
+    if not axes or op not in ("add", "mean"):
+        return own_part(_all_reduce(x, axes, op), axes, dim)
+    total = lax.psum_scatter(
+        varying_over(widened(x), axes), axes, scatter_dimension=dim, tiled=True
+    )
+    return (total / ways(axes) if op == "mean" else total).astype(x.dtype)
+
+
+def _evened(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
+    size, region = x.shape[dim], current_region()
+    if size % ways(axes) == 0:
+        return x
+    if region is None or not any((cut.axes, cut.full) == (axes, size) for cut in region.cuts):
+        raise ValueError(
+            f"Dimension {dim} of shape {x.shape} splits unevenly over {ways(axes)} devices. "
+            f"Pad it to a multiple of {ways(axes)}."
+        )
+    return jnp.pad(x, [(0, -size % ways(axes) * (d == dim)) for d in range(x.ndim)])
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _extreme(axes: Axes, op: str, x: jax.Array) -> jax.Array:
+    reduce = lax.pmax if op == "max" else lax.pmin
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return reduce(x, axes)
+    # XLA's reduction over devices drops NaN, so integers that order like the floats go instead.
+    key = total_order_key(x)
+    limits = jnp.iinfo(key.dtype)
+    best = reduce(jnp.where(jnp.isnan(x), limits.max if op == "max" else limits.min, key), axes)
+    return lax.bitcast_convert_type(jnp.where(best < 0, best ^ limits.max, best), x.dtype)
+
+
+@_extreme.defjvp
+def _extreme_jvp(axes: Axes, op: str, primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    (x,), (tangent,) = primals, tangents
+    best = _extreme(axes, op, x)
+    if tangent.dtype == jax.dtypes.float0:
+        return best, np.zeros(best.shape, jax.dtypes.float0)
+    winners = lax.psum((x == best).astype(x.dtype), axes)
+    return best, lax.psum(jnp.where(x == best, tangent, 0), axes) / winners

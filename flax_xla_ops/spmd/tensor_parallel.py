@@ -1,0 +1,99 @@
+"""The two halves of a tensor-parallel matrix product."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from flax_xla_ops._core.mesh import device_count, mesh_in_force, varying_axes
+from flax_xla_ops._core.region import check_known
+from flax_xla_ops.spmd.collectives import all_reduce
+from flax_xla_ops.spmd.conversions import full_to_shard, shard_to_full
+from flax_xla_ops.spmd.manual import taken_axes
+from flax_xla_ops.spmd.mapping import per_shard
+from flax_xla_ops.spmd.replicas import own_part
+
+Product = Callable[[jax.Array, jax.Array], jax.Array]
+"""``(x, kernel) -> x @ kernel``."""
+
+
+def by_columns(product: Product, x: Any, kernel: Any, bias: Any, axes: tuple[str, ...]) -> Any:
+    """``product(x, kernel) + bias``, with the output's features split over ``axes``.
+
+    In per-shard code over ``axes`` the result is this device's features, and the parameters may
+    be whole or split already.
+    """
+
+    def local(x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
+        if differing := varying_axes(x).intersection(axes):
+            raise ValueError(
+                f"The input differs along {sorted(differing)}, over which this layer splits its "
+                "output features. Gather it with spmd.all_gather, or use another axis_name."
+            )
+        return _plus(product(x, _own(kernel, axes, 1)), _own(bias, axes, 0))
+
+    mesh = _checked_mesh(x, kernel, 1, axes)
+    if mesh.empty:
+        return _plus(product(x, kernel), bias)
+    if set(axes) <= set(taken_axes(mesh)):
+        return local(x, kernel, bias)
+    specs = (jax.P(), jax.P(None, axes), jax.P(axes))
+    with jax.sharding.use_abstract_mesh(mesh):
+        parts = full_to_shard((x, kernel, bias), specs, axis_names=axes)
+        return shard_to_full(per_shard(local)(*parts), _last(x, axes))
+
+
+def by_rows(product: Product, x: Any, kernel: Any, bias: Any, axes: tuple[str, ...]) -> Any:
+    """``product(x, kernel) + bias``, with the input's features split over ``axes``.
+
+    The bias is added once, after the sum over the devices.
+    """
+
+    def local(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        kernel = _own(kernel, axes, 0)
+        if x.shape[-1] != kernel.shape[0] and varying_axes(x).isdisjoint(axes):
+            x = own_part(x, axes, x.ndim - 1)
+        return all_reduce(product(x, kernel), axes)
+
+    mesh = _checked_mesh(x, kernel, 0, axes)
+    if mesh.empty:
+        return _plus(product(x, kernel), bias)
+    if set(axes) <= set(taken_axes(mesh)):
+        return _plus(local(x, kernel), bias)
+    with jax.sharding.use_abstract_mesh(mesh):
+        parts = full_to_shard((x, kernel), (_last(x, axes), jax.P(axes)), axis_names=axes)
+        return _plus(shard_to_full(per_shard(local)(*parts), jax.P()), bias)
+
+
+def check_splits(features: int, axes: tuple[str, ...], mesh: Any) -> None:
+    check_known("axis_name", axes[0] if len(axes) == 1 else axes, axes, mesh)
+    if features % (ways := device_count(mesh, axes)):
+        raise ValueError(
+            f"This layer's {features} features split unevenly over the {ways} devices along "
+            f"{axes}. Give it a multiple of {ways}."
+        )
+
+
+def _checked_mesh(x: Any, kernel: jax.Array, dim: int, axes: tuple[str, ...]) -> Any:
+    mesh = mesh_in_force(x, kernel)
+    if not mesh.empty and not _is_split(kernel, axes):
+        check_splits(kernel.shape[dim], axes, mesh)
+    return mesh
+
+
+def _is_split(parameter: jax.Array, axes: tuple[str, ...]) -> bool:
+    return not varying_axes(parameter).isdisjoint(axes)
+
+
+def _own(parameter: Any, axes: tuple[str, ...], dim: int) -> Any:
+    if parameter is None or _is_split(parameter, axes):
+        return parameter
+    return own_part(parameter, axes, dim)
+
+
+def _last(x: jax.Array, axes: tuple[str, ...]) -> jax.P:
+    return jax.P(*[None] * (x.ndim - 1), axes)
+
+
+def _plus(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
