@@ -11,6 +11,7 @@ from jax import lax
 from flax_xla_ops._core.arguments import integer
 from flax_xla_ops._core.mesh import device_count, mesh_in_force, vary_alike
 from flax_xla_ops._core.region import AxisNames, as_names, check_known, ways
+from flax_xla_ops.spmd.calls import same_arrays
 from flax_xla_ops.spmd.collectives import all_reduce, permuted
 from flax_xla_ops.spmd.conversions import full_to_shard, shard_to_full
 from flax_xla_ops.spmd.mapping import per_shard
@@ -76,7 +77,7 @@ def _in_turn(layer_fn: Layer, params: Any, h: Any) -> Any:
     def step(h: Any, layer: Any) -> tuple[Any, None]:
         given = jax.tree.leaves(layer)
         y = layer_fn(layer, h)
-        if list(map(id, jax.tree.leaves(layer))) != list(map(id, given)):
+        if not same_arrays(layer, given):
             raise ValueError(
                 "layer_fn updated the state of its layer, which would be lost. Keep it pure: use "
                 "running statistics, and pass random keys in stacked_params or x."

@@ -8,8 +8,9 @@ import numpy as np
 
 from flax_xla_ops._core.mesh import mesh_in_force
 from flax_xla_ops._core.region import AxisNames, Cut
+from flax_xla_ops.spmd.calls import is_variable
 from flax_xla_ops.spmd.conversions import full_to_shard, to_full
-from flax_xla_ops.spmd.mapping import is_variable, per_shard
+from flax_xla_ops.spmd.mapping import per_shard
 from flax_xla_ops.spmd.shards import common_region, is_shards
 from flax_xla_ops.spmd.specs import by_dimension, spread
 
