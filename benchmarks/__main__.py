@@ -8,7 +8,7 @@ from functools import partial
 import flax
 import jax
 
-from benchmarks import functions, layers, steps
+from benchmarks import functions, layers, sharding, steps
 from benchmarks.timing import compare
 from flax_xla_ops import spmd
 
@@ -17,6 +17,7 @@ SUITES = {
     "layers": partial(layers.workloads, backward=True),
     "forward": partial(layers.workloads, backward=False),
     "ops": functions.workloads,
+    "sharding": sharding.workloads,
 }
 
 

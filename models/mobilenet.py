@@ -39,7 +39,7 @@ class MobileNet(nnx.Module):
         *,
         stem: int = 16,
         blocks: Sequence[tuple[int, int]] = ((32, 2), (64, 1), (128, 2), (128, 1)),
-        dropout: float = 0.1,
+        dropout: float = 0.05,
         batch_axis: str = "data",
         layers: ModuleType = nnx,
         rngs: nnx.Rngs,

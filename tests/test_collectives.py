@@ -125,6 +125,20 @@ def test_a_gathered_array_counts_as_replicated():
         np.testing.assert_array_equal(shard_to_full(whole, P()), normal(2, 8))
 
 
+def test_the_gradient_of_varying_gathered_weights_is_scattered():
+    def loss(w, x):
+        ws, xs = full_to_shard((w, x), P("d"))
+        return shard_to_full(
+            all_reduce((xs @ spmd.all_gather(ws, "d", varying=True)).sum(), "d"), P()
+        )
+
+    w, x = normal(8, 8), normal(4, 8)
+    with mesh_of():
+        placed = jax.device_put((w, x), P("d"))
+        assert traffic(jax.grad(loss), *placed) == {"reduce-scatter": w.nbytes // 4}
+        assert_close(jax.jit(jax.grad(loss))(*placed), np.tile(x.sum(0)[:, None], 8))
+
+
 def smoothed(x, width, **options):
     """Each row's window, weighted by position."""
     extended = spmd.halo_exchange(x, BOTH, width, 1, **options)

@@ -77,27 +77,31 @@ def reduce_scatter(x: Any, axis_name: AxisNames, axis: int = 0, op: Reduction = 
 
 
 @takes_shards
-def all_gather(x: Any, axis_name: AxisNames, axis: int = 0) -> Any:
+def all_gather(x: Any, axis_name: AxisNames, axis: int = 0, *, varying: bool = False) -> Any:
     """Joins every device's part along dimension ``axis``. The result counts as replicated.
 
     Rows that ``full_to_shard`` added as padding are dropped.
+
+    With ``varying`` it counts as differing instead, as ``lax.all_gather``'s does. Use that for
+    split weights that only meet per-shard data: their gradient is then one reduce-scatter, not an
+    all-reduce of the whole.
     """
     axes = bound_axes(axis_name)
 
     def gather(leaf: Any) -> jax.Array:
         (dim,) = feature_dims(leaf, axis)
-        whole = gathered(jnp.asarray(leaf), axes, dim)
+        whole = gathered(jnp.asarray(leaf), axes, dim, varying)
         cut = padded_cut(axes, np.shape(leaf)[dim])
         return whole if cut is None else lax.slice_in_dim(whole, 0, cut.full, axis=dim)
 
     return jax.tree.map(gather, x)
 
 
-def gathered(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
+def gathered(x: jax.Array, axes: Axes, dim: int, varying: bool = False) -> jax.Array:
     """``all_gather`` over bound ``axes``, padding and all."""
     if not axes:
         return x
-    to = "invarying" if tracks_varying(axes) else "varying"
+    to = "invarying" if tracks_varying(axes) and not varying else "varying"
     return lax.all_gather(varying_over(x, axes), axes, axis=dim, tiled=True, to=to)
 
 

@@ -4,17 +4,17 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, Var, jaxprs_in_params
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
-from flax_xla_ops.spmd.reports import Call, is_array, library_paths, map_leaves
+from flax_xla_ops.spmd.replays import Replay, is_array
 from flax_xla_ops.spmd.shards import Shards
+from flax_xla_ops.spmd.transplants import Transplant, mesh_of, moved, replicated
 
 Leaves = dict[str, Any]
 """Results by the name that an error gives them."""
@@ -79,14 +79,14 @@ def assert_matches_one_device(
         if given is not None and not given >= 0:
             raise ValueError(f"{name} is {given!r}. Pass a number of at least 0, or None.")
     _refuse_shards("The arguments hold", (fn, args, kwargs))
-    call = Call(fn, args, kwargs)
+    call = Replay(fn, args, kwargs)
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in call.arrays):
         raise TypeError("An argument has no values to run on. Pass real arrays, outside any jit.")
-    meshes = (jax.sharding.get_mesh(), *map(_mesh_of, call.arrays))
+    meshes = (jax.sharding.get_mesh(), *map(mesh_of, call.arrays))
     mesh = next((found for found in meshes if found is not None and not found.empty), None)
     if mesh is None or mesh.size == 1:
         warnings.warn(
-            "Nothing was compared: no mesh of several devices is in force. Call this under "
+            "Nothing was compared: no mesh of several devices is in force. Replay this under "
             "jax.set_mesh(spmd.make_mesh(...)); JAX_NUM_CPU_DEVICES=4 splits a CPU into four.",
             stacklevel=2,
         )
@@ -129,10 +129,10 @@ class _Run:
             return dict(zip(self.types, self.jitted(arrays), strict=True))
 
 
-def _faults(call: Call, mesh: Mesh, rtol: float | None, atol: float | None) -> list[str]:
+def _faults(call: Replay, mesh: Mesh, rtol: float | None, atol: float | None) -> list[str]:
     device = np.full((1,) * len(mesh.shape), mesh.local_devices[0])
     single = Mesh(device, mesh.axis_names, axis_types=mesh.axis_types)
-    spread, whole = ([_moved(x, to) for x in call.arrays] for to in (mesh, single))
+    spread, whole = ([moved(x, to) for x in call.arrays] for to in (mesh, single))
 
     sharded = _Run(functools.partial(_values, call), mesh, spread)
     unsharded, reference = _on_one_device(call, mesh, single, whole)
@@ -157,12 +157,14 @@ def _faults(call: Call, mesh: Mesh, rtol: float | None, atol: float | None) -> l
     return [fault for pair in pairs for fault in _value_faults(*pair, rtol, atol)]
 
 
-def _on_one_device(call: Call, mesh: Mesh, single: Mesh, arrays: list[Any]) -> tuple[Call, _Run]:
+def _on_one_device(
+    call: Replay, mesh: Mesh, single: Mesh, arrays: list[Any]
+) -> tuple[Replay, _Run]:
     """``call`` traced for ``single``; or a copy of it, if it holds on to ``mesh``."""
     with contextlib.suppress(Exception):
         return call, _Run(functools.partial(_values, call), single, arrays)
     try:
-        copy = Call(**_Transplant(mesh, single).tree(call.parts))
+        copy = Replay(**Transplant(mesh, single).tree(call.parts))
         return copy, _Run(functools.partial(_values, copy), single, arrays)
     except Exception as error:
         raise ValueError(
@@ -172,73 +174,7 @@ def _on_one_device(call: Call, mesh: Mesh, single: Mesh, arrays: list[Any]) -> t
         ) from error
 
 
-class _Transplant:
-    """Copies functions, with ``single`` wherever they refer to ``mesh`` or to arrays on it.
-
-    Even a ``shard_map`` that was given no mesh keeps the one of its first call.
-    """
-
-    def __init__(self, mesh: Mesh, single: Mesh) -> None:
-        self.mesh, self.single = mesh, single
-        self.copies: dict[int, tuple[Any, Any]] = {}
-
-    def tree(self, tree: Any) -> Any:
-        return map_leaves(lambda _, x: self._once(x), tree)
-
-    def _once(self, x: Any) -> Any:
-        if id(x) not in self.copies:
-            self.copies[id(x)] = x, x  # a function may refer to itself
-            self.copies[id(x)] = self._leaf(x), x
-        return self.copies[id(x)][0]
-
-    def _leaf(self, x: Any) -> Any:
-        match x:
-            case Mesh() if x == self.mesh:
-                return self.single
-            case AbstractMesh() if x == self.mesh.abstract_mesh:
-                return self.single.abstract_mesh
-            case jax.NamedSharding():
-                return x.update(mesh=self._once(x.mesh))
-            case jax.Array():
-                return _moved(x, self.single)
-            case functools.partial():
-                return functools.partial(*self.tree((x.func, *x.args)), **self.tree(x.keywords))
-            case MethodType():
-                return MethodType(*self.tree((x.__func__, x.__self__)))
-            case FunctionType():
-                return self._function(x)
-        inner = getattr(x, "__wrapped__", None) if isinstance(x, jax.stages.Wrapped) else None
-        # Without its jit, a function loses any shardings that name the mesh.
-        return x if inner is None else self._once(inner)
-
-    def _function(self, f: FunctionType) -> FunctionType:
-        scope = f.__globals__
-        if not f.__code__.co_filename.startswith(library_paths()):
-            used = (name for name in _global_names(f.__code__) if name in scope)
-            scope = scope | {name: self._held(scope[name]) for name in used}
-        cells = tuple(
-            cell if cell == CellType() else CellType(self._held(cell.cell_contents))
-            for cell in f.__closure__ or ()
-        )
-        copy = FunctionType(f.__code__, scope, f.__name__, self._held(f.__defaults__), cells)
-        copy.__kwdefaults__ = self._held(f.__kwdefaults__)
-        vars(copy).update(vars(f))
-        return copy
-
-    def _held(self, value: Any) -> Any:
-        """``value`` itself where nothing in it changes, since its identity may matter."""
-        with contextlib.suppress(TypeError, ValueError):  # not every dict is a pytree
-            if any(self._once(x) is not x for x in jax.tree.leaves(value)):
-                return self.tree(value)
-        return value
-
-
-def _global_names(code: CodeType) -> list[str]:
-    nested = (_global_names(c) for c in code.co_consts if isinstance(c, CodeType))
-    return [*code.co_names, *(name for names in nested for name in names)]
-
-
-def _values(call: Call, arrays: Sequence[Any]) -> Leaves:
+def _values(call: Replay, arrays: Sequence[Any]) -> Leaves:
     output, parts = call(arrays)
     _refuse_shards("fn returns or stores", (output, parts))
     outputs, structure = jax.tree.flatten_with_path(output)
@@ -250,7 +186,7 @@ def _values(call: Call, arrays: Sequence[Any]) -> Leaves:
     }
 
 
-def _gradients(call: Call, inputs: Sequence[Any]) -> Leaves:
+def _gradients(call: Replay, inputs: Sequence[Any]) -> Leaves:
     """``inputs`` are the call's arrays, then a cotangent for each inexact output."""
     arrays, cotangents = inputs[: len(call.arrays)], inputs[len(call.arrays) :]
 
@@ -352,43 +288,9 @@ def _epsilons(jaxpr: Jaxpr) -> list[float]:
     return [min(of([v]), float(jnp.finfo(jnp.bfloat16).eps)) for v in jaxpr.outvars]
 
 
-def _mesh_of(x: Any) -> Mesh | None:
-    mesh = getattr(getattr(x, "sharding", None), "mesh", None)
-    return mesh if isinstance(mesh, Mesh) else None
-
-
-def _moved(x: Any, mesh: Mesh) -> Any:
-    """``x`` on ``mesh``, with the spec that it has, since Explicit axes are part of its type."""
-    if not isinstance(x, jax.Array) or not x.committed:
-        return x
-    own = _mesh_of(x)
-    if own is not None and own.size == mesh.size:
-        return x
-    layout: Any = x.sharding
-    spec = layout.spec if own is not None and own.axis_names == mesh.axis_names else jax.P()
-    local, target = _gathered(x), jax.NamedSharding(mesh, spec)
-    with jax.set_mesh(mesh):
-        if target.is_fully_addressable:
-            return jax.device_put(local, target)
-        return jax.make_array_from_process_local_data(target, np.asarray(local), x.shape)
-
-
-def _gathered(x: jax.Array) -> jax.Array:
-    """``x``, such that this process can read all of it."""
-    mesh = _mesh_of(x)
-    if x.is_fully_addressable or mesh is None:
-        return x
-    with jax.set_mesh(mesh):
-        return jax.jit(_identity, out_shardings=jax.P())(x).addressable_data(0)
-
-
-def _identity(x: jax.Array) -> jax.Array:
-    return x
-
-
 def _copies(x: jax.Array) -> list[np.ndarray]:
     """``x``, then ``x`` as each device sees it whose replica has drifted from the others."""
-    copies = [_wide(_gathered(x))]
+    copies = [_wide(replicated(x))]
     for shard in x.addressable_shards:
         if not np.array_equal(data := _wide(shard.data), copies[0][shard.index], equal_nan=True):
             copies.append(copies[0].copy())
