@@ -1,7 +1,10 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile(
