@@ -1,1 +1,7 @@
-"""Keras layers."""
+"""Drop-in layers for Keras 3 on JAX, and ``accelerate`` for models that are already built."""
+
+from flax_xla_ops.keras import _backend as _backend  # first: it explains a failing import
+from flax_xla_ops.keras import layers
+from flax_xla_ops.keras._accelerate import accelerate
+
+__all__ = ["accelerate", "layers"]

@@ -1,0 +1,144 @@
+"""One call of a Keras layer on each shard, with its variables, masks and losses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from flax_xla_ops import spmd
+from flax_xla_ops._core.mesh import varying_axes
+from flax_xla_ops._core.region import Region, current_region, ways
+from flax_xla_ops.keras._common import children, family, is_from_keras
+from flax_xla_ops.keras._dropout import Dropout
+from flax_xla_ops.keras._masks import Mask, with_mask
+from flax_xla_ops.keras._normalization import BatchNormalization
+from flax_xla_ops.keras._specs import as_lists
+from flax_xla_ops.keras._state import Cell, holding
+from flax_xla_ops.spmd.randomness import key_for
+
+
+@dataclass(eq=False)
+class Plan:
+    """What is not an array in a call, and what the call finds out."""
+
+    layer: Any
+    variables: dict[str, Any]
+    specs: dict[str, jax.P]
+    inputs: Any
+    options: dict[str, Any]
+    outputs: Any = None
+    losses: list[jax.Array] = field(default_factory=list)
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class ShardCall:
+    """The function that ``round_trip`` runs. ``spmd`` finds the cells in it, as in a module."""
+
+    state: dict[str, Cell]
+    loss: Cell
+    plan: Plan = field(metadata={"static": True})
+
+    def variable_specs(self) -> Iterator[tuple[Cell, jax.P]]:
+        return ((self.state[name], spec) for name, spec in self.plan.specs.items())
+
+    def __call__(self, arrays: list[jax.Array], masks: list[Any]) -> Any:
+        """Returns each output as a pair with its mask, so that one spec joins both."""
+        plan, region = self.plan, current_region()
+        split = _split_axes(region)
+        seeds = _borrowed_seeds(plan.layer) if split else set()
+        variables, cells = list(plan.variables.values()), [self.state[n] for n in plan.variables]
+        values = [
+            key_for(cell.value, split) if id(variable) in seeds else cell.value
+            for variable, cell in zip(variables, cells, strict=True)
+        ]
+        inputs = jax.tree.unflatten(plan.inputs, map(with_mask, arrays, masks))
+        with holding(variables, values) as scope, _taking_parts(plan.layer, region):
+            outputs = plan.layer(inputs, **plan.options)
+
+        written = set()
+        for variable, cell, before in zip(variables, cells, values, strict=True):
+            if (now := scope.get_current_value(variable)) is not before:
+                written.add(id(variable))
+                # A shard's own seed is a hash of the shared one, so one step renews them all.
+                cell.value = cell.value.at[1].add(1) if id(variable) in seeds else now
+        if region is not None and split:
+            _check_stock(plan.layer, written, region, split)
+        if scope.losses:
+            plan.losses = scope.losses
+            self.loss.value = _whole_loss(sum(map(jnp.sum, scope.losses)), region)
+        plan.outputs = jax.tree.structure(outputs)
+        return jax.tree.map(lambda y: (y, Mask.of(y)), as_lists(outputs))
+
+
+def _split_axes(region: Region | None) -> tuple[str, ...]:
+    if region is None or region.mesh.empty:
+        return ()
+    axes = region.ordered({axis for cut in region.cuts for axis in cut.axes})
+    return tuple(axis for axis in axes if ways((axis,)) > 1)
+
+
+def _borrowed_seeds(root: Any) -> set[int]:
+    """The seeds that must differ by shard. Our ``Dropout`` sees to its own, by its input."""
+    ours = [v for layer in family(root) if isinstance(layer, Dropout) for v in layer.variables]
+    return set(map(id, root.variables)).difference(map(id, (*root.weights, *ours)))
+
+
+@contextmanager
+def _taking_parts(root: Any, region: Region | None) -> Iterator[None]:
+    """Layers are built for whole arrays, and would refuse a shard's sizes."""
+    layers = [] if region is None else [x for x in family(root) if x.input_spec is not None]
+    specs = [layer.input_spec for layer in layers]
+    for layer in layers:
+        layer.input_spec = None
+    try:
+        yield
+    finally:
+        for layer, spec in zip(layers, specs, strict=True):
+            layer.input_spec = spec
+
+
+def _check_stock(root: Any, written: set[int], region: Region, split: tuple[str, ...]) -> None:
+    layers = family(root)
+    # Nobody can swap the Dropout in Keras's attention. It runs on its shard's own seed.
+    built_in = (x for x in layers if is_from_keras(x) and not isinstance(x, keras.Model))
+    sealed = {id(held) for layer in built_in for held in children(layer)}
+    for layer in layers:
+        if written.isdisjoint(map(id, layer.variables)):
+            continue
+        if type(layer) is keras.layers.Dropout and id(layer) not in sealed:
+            name = "Dropout"
+        elif _misses_statistics(layer, region, split):
+            name = "BatchNormalization"
+        else:
+            continue
+        raise ValueError(
+            f"{layer.name!r} is stock Keras's {name}, which does not know that its input is one "
+            f"shard of a split over {split}. Use flax_xla_ops.keras.layers.{name}."
+        )
+
+
+def _misses_statistics(layer: Any, region: Region, split: tuple[str, ...]) -> bool:
+    stock = isinstance(layer, keras.layers.BatchNormalization)
+    if not stock or isinstance(layer, BatchNormalization):
+        return False
+    cuts = (cut for cut in region.cuts if cut.dim != layer.axis % cut.rank)
+    return any(axis in split for cut in cuts for axis in cut.axes)
+
+
+def _whole_loss(loss: Any, region: Region | None) -> jax.Array:
+    """Keras's losses are means over the batch."""
+    if region is None or not (axes := region.ordered(region.manual & varying_axes(loss))):
+        return loss
+    of_batch = {axis for cut in region.cuts if cut.dim == 0 for axis in cut.axes}
+    if any(cut.padding for cut in region.cuts) or any(ways((a,)) > 1 for a in {*axes} - of_batch):
+        raise ValueError(
+            f"The layer adds a loss that differs along mesh axes {axes}, and only a mean over an "
+            "even batch can be joined. Split only the batch, evenly, or move the "
+            "activity_regularizer or add_loss out of PerShard."
+        )
+    return spmd.all_reduce(loss, axes, "mean")

@@ -1,0 +1,55 @@
+"""A drop-in for ``keras.layers``: all of its names, with tuned layers in place of stock ones.
+
+Class names, weights and initial values equal stock's, so weight files load both ways.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from keras.layers import *  # noqa: F403
+
+from flax_xla_ops.keras._cache import DynamicUpdateSlice as DynamicUpdateSlice
+from flax_xla_ops.keras._conv import Conv1D as Conv1D
+from flax_xla_ops.keras._conv import Conv1DTranspose as Conv1DTranspose
+from flax_xla_ops.keras._conv import Conv2D as Conv2D
+from flax_xla_ops.keras._conv import Conv2DTranspose as Conv2DTranspose
+from flax_xla_ops.keras._conv import Conv3D as Conv3D
+from flax_xla_ops.keras._conv import Conv3DTranspose as Conv3DTranspose
+from flax_xla_ops.keras._conv import DepthwiseConv1D as DepthwiseConv1D
+from flax_xla_ops.keras._conv import DepthwiseConv2D as DepthwiseConv2D
+from flax_xla_ops.keras._conv import SeparableConv1D as SeparableConv1D
+from flax_xla_ops.keras._conv import SeparableConv2D as SeparableConv2D
+from flax_xla_ops.keras._dense import Activation as Activation
+from flax_xla_ops.keras._dense import Dense as Dense
+from flax_xla_ops.keras._dense import EinsumDense as EinsumDense
+from flax_xla_ops.keras._dense import Embedding as Embedding
+from flax_xla_ops.keras._dropout import Dropout as Dropout
+from flax_xla_ops.keras._normalization import BatchNormalization as BatchNormalization
+from flax_xla_ops.keras._normalization import LayerNormalization as LayerNormalization
+from flax_xla_ops.keras._per_shard import PerShard as PerShard
+from flax_xla_ops.keras._pooling import AveragePooling1D as AveragePooling1D
+from flax_xla_ops.keras._pooling import AveragePooling2D as AveragePooling2D
+from flax_xla_ops.keras._pooling import AveragePooling3D as AveragePooling3D
+from flax_xla_ops.keras._pooling import MaxPooling1D as MaxPooling1D
+from flax_xla_ops.keras._pooling import MaxPooling2D as MaxPooling2D
+from flax_xla_ops.keras._pooling import MaxPooling3D as MaxPooling3D
+from flax_xla_ops.keras._sharding import ReplicaId as ReplicaId
+from flax_xla_ops.keras._sharding import Sharding as Sharding
+
+AvgPool1D = AveragePooling1D
+AvgPool2D = AveragePooling2D
+AvgPool3D = AveragePooling3D
+Convolution1D = Conv1D
+Convolution1DTranspose = Conv1DTranspose
+Convolution2D = Conv2D
+Convolution2DTranspose = Conv2DTranspose
+Convolution3D = Conv3D
+Convolution3DTranspose = Conv3DTranspose
+MaxPool1D = MaxPooling1D
+MaxPool2D = MaxPooling2D
+MaxPool3D = MaxPooling3D
+SeparableConvolution1D = SeparableConv1D
+SeparableConvolution2D = SeparableConv2D
+
+if TYPE_CHECKING:  # Keras ships no types, so mypy cannot follow the star
+
+    def __getattr__(name: str) -> Any: ...
