@@ -1,7 +1,8 @@
 """Replacing equations throughout a traced function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
@@ -10,33 +11,61 @@ Rule: TypeAlias = Callable[[JaxprEqn], JaxprEqn | None]
 """Gives an equation's replacement, or ``None`` to look into the functions that it holds."""
 
 
+class Rewriter:
+    """Applies ``rule`` at any depth, once ``prepare`` has seen each function's equations.
+
+    A function is rewritten only once, so JAX's caches recognise the result.
+    """
+
+    def __init__(
+        self, rule: Rule, prepare: Callable[[Sequence[JaxprEqn]], Sequence[JaxprEqn]] = list
+    ) -> None:
+        self._rule, self._prepare = rule, prepare
+        self._done: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+    def call(self, f: Callable[..., Any], *args: Any) -> Any:
+        """``f(*args)``, rewritten."""
+        traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
+        results = jax.core.eval_jaxpr(self(traced.jaxpr), traced.consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def __call__(self, part: Any) -> Any:
+        """A jaxpr, an equation or its parameter. What does not change stays the same object."""
+        if isinstance(part, JaxprEqn):
+            return self._rule(part) or self.within(part)
+        if isinstance(part, Jaxpr | ClosedJaxpr):
+            if part not in self._done:
+                self._done[part] = self._changed(part)
+            return self._done[part] or part
+        if type(part) in (tuple, list) or hasattr(type(part), "_make"):
+            new = list(map(self, part))
+            if _differ(new, part):
+                return getattr(part, "_make", type(part))(new)
+        return part
+
+    def within(self, eqn: JaxprEqn) -> JaxprEqn:
+        """``eqn``, with the functions that it holds rewritten."""
+        values = tuple(eqn.params.values())
+        if (new := self(values)) is values:
+            return eqn
+        return eqn.replace(params=dict(zip(eqn.params, new, strict=True)))
+
+    def _changed(self, function: Any) -> Any:
+        """``None`` if it stays as it is: an entry that held its own key would never be freed."""
+        if isinstance(function, Jaxpr):
+            eqns = list(map(self, self._prepare(function.eqns)))
+            return function.replace(eqns=eqns) if _differ(eqns, function.eqns) else None
+        jaxpr = self(function.jaxpr)
+        return None if jaxpr is function.jaxpr else function.replace(jaxpr=jaxpr)
+
+
+def _differ(new: Sequence[Any], old: Sequence[Any]) -> bool:
+    return list(map(id, new)) != list(map(id, old))
+
+
 def call_rewritten(rule: Rule, f: Callable[..., Any], *args: Any) -> Any:
     """``f(*args)``, with ``rule`` applied at any depth."""
-    traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
-    leaves = jax.tree.leaves(args)
-    results = jax.core.eval_jaxpr(rewritten(rule, traced.jaxpr), traced.consts, *leaves)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-
-def rewritten(rule: Rule, part: Any) -> Any:
-    """A jaxpr, an equation or its parameter. What does not change stays the same object."""
-    if isinstance(part, JaxprEqn):
-        if (replacement := rule(part)) is not None:
-            return replacement
-        values = tuple(part.params.values())
-        if (new := rewritten(rule, values)) is not values:
-            return part.replace(params=dict(zip(part.params, new, strict=True)))
-    elif isinstance(part, Jaxpr):
-        if (new := rewritten(rule, part.eqns)) is not part.eqns:
-            return part.replace(eqns=new)
-    elif isinstance(part, ClosedJaxpr):
-        if (new := rewritten(rule, part.jaxpr)) is not part.jaxpr:
-            return part.replace(jaxpr=new)
-    elif type(part) in (tuple, list):
-        new = type(part)(rewritten(rule, item) for item in part)
-        if any(a is not b for a, b in zip(new, part, strict=True)):
-            return new
-    return part
+    return Rewriter(rule).call(f, *args)
 
 
 def calling(f: Callable[..., Any], eqn: JaxprEqn) -> JaxprEqn:

@@ -15,6 +15,8 @@ from flax_xla_ops.ops.conv.planner import Plan, plan
 from flax_xla_ops.ops.conv.primitive import CONV, lanes, on_cpu
 from flax_xla_ops.ops.conv.problem import Problem
 
+UNCHANGED = "lax, unchanged"
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -64,7 +66,7 @@ def explain_conv(lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> ConvExplanati
     mesh = mesh_in_force(lhs, rhs)
 
     def choice(function: Any) -> Choice:
-        return _choice(_convolutions(jax.make_jaxpr(function)(lhs, rhs).jaxpr)[-1], mesh)
+        return choice_for(_convolutions(jax.make_jaxpr(function)(lhs, rhs).jaxpr)[-1], mesh)
 
     output = choice(conv)
     if not jnp.issubdtype(lhs.dtype, jnp.inexact):
@@ -77,10 +79,11 @@ def _convolutions(jaxpr: Jaxpr) -> list[Any]:
     return nested + [eqn for eqn in jaxpr.eqns if eqn.primitive is CONV.primitive]
 
 
-def _choice(eqn: Any, mesh: Any) -> Choice:
+def choice_for(eqn: Any, mesh: Any) -> Choice:
+    """What one equation of the convolution primitive is lowered to."""
     if jax.default_backend() != "cpu":
-        return Choice("lax, unchanged", "only the CPU is tuned")
-    choices = [Choice("lax, unchanged", "the type or the shape has no tuned algorithm")]
+        return Choice(UNCHANGED, "only the CPU is tuned")
+    choices = [Choice(UNCHANGED, "the type or the shape has no tuned algorithm")]
 
     def recording(problem: Problem) -> Plan:
         chosen = plan(problem)
