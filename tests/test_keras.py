@@ -195,21 +195,21 @@ def test_narrow_floats_are_summed_in_float32():
     pool = layers.AveragePooling2D(32, dtype="mixed_bfloat16")
     assert jax.jit(pool)(np.ones((1, 32, 32, 1))).item() == 1
 
-    for layer, x in (
-        (layers.Embedding(1, 1, dtype="mixed_bfloat16"), 0),
-        (
-            layers.Dense(1, dtype="mixed_bfloat16"),
-            1,
-        ),
-    ):
-        layer.build((1, 1))
+    def total(last_weight, layer, x, cotangent):
+        with keras.StatelessScope([(layer.weights[-1], last_weight)]):
+            return (layer(x).astype("float32") * cotangent).sum()
 
-        def total(weights, layer=layer, x=x):
-            with keras.StatelessScope(zip(layer.weights, weights, strict=True)):
-                return layer(jnp.full((1000, 1), x)).astype("float32").sum()
+    narrow, x = {"dtype": "mixed_bfloat16"}, np.zeros((10, 10, 10, 1), "float32")
+    for name, args in ("Embedding", (1, 8)), ("Conv2D", (8, 1)):
+        layer, _ = pair(name, x.shape, *args, **narrow)
+        gradient = jax.jit(jax.grad(total), static_argnums=1)
+        assert (gradient(layer.weights[-1].value, layer, x, np.ones(8)) == 1000).all()
 
-        gradients = jax.jit(jax.grad(total))([v.value for v in layer.weights])
-        assert [g.item() for g in gradients] == [1000] * len(gradients)
+
+def test_a_large_mean_cancels_nothing():
+    x = np.float32([[-3], [0], [3]])
+    for layer, given in (layers.BatchNormalization(), x), (layers.LayerNormalization(), x.T):
+        assert_close(layer(given + 1e6, training=True), layer(given, training=True))
 
 
 def test_a_window_larger_than_the_input_raises():

@@ -54,10 +54,10 @@ class DynamicUpdateSlice(keras.Layer):
         super().__init__(**kwargs)
         self.shape, self.axis, rows = layout(shape, axis)
         self.ring, self.spec = ring, spec
-        of_buffer, *of_rows = buffer.specs(spec, self.axis) or [None] * 3
-        self.buffer = self._state("buffer", self.shape, self.compute_dtype, of_buffer)
-        self.position = self._state("position", rows, "int32", of_rows[0])
-        self.overflowed = self._state("overflowed", rows, "bool", of_rows[1])
+        specs: Any = buffer.specs(spec, self.axis) or [None] * 3
+        self.buffer = self._state("buffer", self.shape, self.compute_dtype, specs[0])
+        self.position = self._state("position", rows, "int32", specs[1])
+        self.overflowed = self._state("overflowed", rows, "bool", specs[2])
         self.built = True
 
     def call(self, inputs: Any, lengths: Any = None) -> jax.Array:

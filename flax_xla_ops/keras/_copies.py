@@ -15,7 +15,7 @@ _PLAIN = (bool, int, float, str, np.ndarray, jax.Array)
 
 def unbuilt_copy(layer: Any, /, **given: Any) -> Any:
     """A layer with the same config, of our class if there is one. ``given`` overrules that."""
-    cls = TWINS.get(type(layer), type(layer))
+    cls: Any = TWINS.get(type(layer), type(layer))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about saving lambdas, and nothing is saved
         config = layer.get_config()
@@ -76,7 +76,7 @@ def _has_same_settings(layer: Any, copy: Any) -> bool:
             continue
         if items and all(isinstance(item, _PLAIN) for item in items):
             other = getattr(copy, key, None)
-            others = other if isinstance(other, list | tuple) else [other]
+            others: Any = other if isinstance(other, list | tuple) else [other]
             if len(items) != len(others) or not all(map(np.array_equal, items, others)):
                 return False
     return True

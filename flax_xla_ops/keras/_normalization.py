@@ -42,9 +42,9 @@ class BatchNormalization(keras.layers.BatchNormalization):
         if not learning:
             return normalization.by_running_average(inputs, mean, variance, *affine, **options)
 
-        running: Any = mean, variance
+        running = mean, variance
         if mask is None:
-            arrays = (*running, *affine)
+            arrays: Any = (*running, *affine)
             y, *current = normalization.batch_norm(
                 inputs, *arrays, mask=None, axis_name=None, **options
             )
@@ -60,7 +60,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
         running = array(self.moving_mean), array(self.moving_variance)
 
         def moments(x: jax.Array, like: Any, mask: Any = None) -> list[jax.Array]:
-            options = self._options() | {"mask": mask, "axis_name": None}
+            options: Any = self._options() | {"mask": mask, "axis_name": None}
             return list(normalization.batch_norm(x, like[0], like[1], None, None, **options)[1:])
 
         if mask is not None:
