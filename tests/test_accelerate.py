@@ -1,5 +1,6 @@
 """``accelerate``, against the function that it was given."""
 
+import collections
 import dataclasses
 import inspect
 from functools import partial
@@ -139,6 +140,27 @@ def test_nested_functions(name):
     assert_swapped_with_gradients(NESTS[name], X, W)
 
 
+def test_other_custom_rules():
+    mapped = jax.custom_batching.custom_vmap(partial(conv, w=W))
+    mapped.def_vmap(lambda _size, _flags, x: (2 * conv(x[0], W)[None], True))
+    recomputed = jax.custom_vjp(conv)
+    recomputed.defvjp(with_vjp.fwd, with_vjp.bwd, optimize_remat=True)
+
+    def linear(x):
+        return jax.custom_derivatives.linear_call(*[lambda w, x: conv(x, w)] * 2, W, x)
+
+    def uses(wrap, x):
+        gradients = (with_gradients(wrap(f))(x) for f in (linear, lambda x: recomputed(x, W)))
+        return jax.vmap(wrap(mapped))(x[None]), *gradients
+
+    assert_swapped(partial(uses, accelerate), partial(uses, lambda f: f), X)
+
+
+def test_a_rewritten_rule_leaks_no_tracer():
+    with jax.checking_leaks():
+        jax.eval_shape(with_gradients(accelerate(with_vjp)), X, W)
+
+
 def test_while_loops():
     f = partial(looped, lax.while_loop)
     assert_swapped(accelerate(f), f, X, W)
@@ -208,6 +230,18 @@ def test_traces_again_only_for_a_new_call():
     assert len(traces) == 5
 
 
+def test_numpy_arrays_in_an_unhashable_object_stay_static():
+    options, head = Options(np.array([1])), accelerate(lambda x, options: x[: options.scales[0]])
+    assert len(head(X, options)) == 1
+    options.scales[0] = 3
+    assert len(head(X, options)) == 3
+
+
+def test_a_step_that_is_no_state_stays_static():
+    stride = collections.namedtuple("Stride", "step")(2)
+    assert len(accelerate(lambda x, stride: x[:: stride.step])(X, stride)) == 2
+
+
 def test_methods_and_metadata():
     class Scaler:
         def __init__(self):
@@ -245,12 +279,12 @@ def test_a_jitted_function_keeps_its_options():
         assert_close(fast(x, 1, scale), np.sort(X, 1) * scale)
         assert x.is_deleted()
     assert traces == [1]
-    assert accelerate(jax.jit(jnp.sort, out_shardings=rows))(X).sharding == rows
+    assert accelerate(jax.jit(OPS["average"], in_shardings=rows))(X).sharding == rows
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_follows_the_mesh_to_other_devices(wrap):
-    fast = accelerate(wrap(lambda x: x + 1))
+    fast = accelerate(wrap(lambda x: nnx.max_pool(x, (2,))))
     for devices in jax.devices()[:2], jax.devices()[2:4]:
         with jax.set_mesh(jax.sharding.Mesh(devices, "d")):
             assert fast(X).devices() == set(devices)

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from flax_xla_ops.rewrite import calls
-from flax_xla_ops.rewrite.nodes import is_array
+from flax_xla_ops.rewrite.contents import is_array
 from flax_xla_ops.rewrite.reports import Report, report_on
 from flax_xla_ops.rewrite.swaps import SWAP
 

@@ -6,16 +6,14 @@ copy is a new description of that number, which is then applied to the caller's 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import jax
 
-from flax_xla_ops.rewrite.nodes import Counter, Kind, is_array, opened
+from flax_xla_ops.rewrite.contents import ATOMS, is_array
+from flax_xla_ops.rewrite.nodes import Counter, Kind, opened
 from flax_xla_ops.rewrite.statics import Static
 from flax_xla_ops.spmd.calls import is_variable
-
-_ATOMS = frozenset({NoneType, bool, int, str, type, FunctionType})
 
 
 class Slot(NamedTuple):
@@ -64,7 +62,7 @@ class Reader:
             self.nodes[number] = self._node(opened(x))
 
     def read(self, x: Any) -> Slot | Node | Static:
-        if type(x) in _ATOMS:
+        if type(x) in ATOMS:
             return Static(type(x), x)
         if (slot := self._slots.get(id(x))) is not None:
             return slot
@@ -125,7 +123,7 @@ def run(layout: Layout, *arrays: Any) -> tuple[list[Any], Outcome]:
 
     after = Reader(arrays, copies)
     if after.read(call) != given:
-        raise _lost("an argument that has no __dict__")
+        raise _lost("a static or immutable argument")
     outcome = Outcome(after.read(result), dict(after.nodes))
     for number, copy in enumerate(copies):
         old, new = before.nodes[number], after.nodes[number]

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any, TypeAlias
 
 import jax
-import numpy as np
 
+from flax_xla_ops.rewrite.contents import holds, is_array, is_nnx_object, is_plain, is_state, parts
 from flax_xla_ops.rewrite.statics import Snapshot, is_hashable
 from flax_xla_ops.spmd.calls import is_variable
 
@@ -116,14 +116,17 @@ def opened(x: Any) -> Opened | None:
         return _LIST, None, x
     if type(x) is dict:
         return _DICT, tuple(x), x.values()
-    if not _is_nnx_object(x):
+    if not is_nnx_object(x):
         found, form = jax.tree.flatten_with_path(x, lambda child: child is not x)
         if not found or found[0][1] is not x:
             return _opened_pytree(x, form, found)
-        if not any(map(_holds_state, _parts(x))):
-            return None if is_hashable(x) else (_UNHASHABLE, Snapshot.of(x), ())
+        if not holds(is_state, x):
+            if is_hashable(x):
+                return None
+            if not is_plain(x) or holds(is_array, x):  # its NumPy arrays stay static with it
+                return _UNHASHABLE, Snapshot.of(x), ()
     if isinstance(x, MethodType | partial):
-        return _BOUND, _method if isinstance(x, MethodType) else _partial, _parts(x)
+        return _BOUND, _method if isinstance(x, MethodType) else _partial, parts(x)
     names = tuple(sorted(vars(x)))  # NNX's transforms reorder them
     return _OBJECT, (type(x), names), map(vars(x).get, names)
 
@@ -132,8 +135,10 @@ def _opened_pytree(x: Any, form: Any, found: Sequence[tuple[Any, Any]]) -> Opene
     variable = is_variable(x)
 
     def child(path: Any, value: Any) -> Any:
-        is_state = variable or getattr(path[0], "name", None) == "step"  # as in TrainState
-        return Counter(value) if is_state and type(value) in (int, float) else value
+        if type(value) not in (int, float):
+            return value
+        is_step = getattr(path[0], "name", None) == "step" and holds(is_array, x)  # a TrainState's
+        return Counter(value) if variable or is_step else value
 
     children = [child(*pair) for pair in found]
     if variable:
@@ -142,46 +147,10 @@ def _opened_pytree(x: Any, form: Any, found: Sequence[tuple[Any, Any]]) -> Opene
     return _PYTREE if mutable else _FROZEN, form, children
 
 
-def _parts(x: Any) -> Sequence[Any]:
-    """What an object that is no pytree holds, if a copy of it can be made from that."""
-    if isinstance(x, MethodType):
-        return x.__func__, x.__self__
-    if type(x) is partial:
-        return x.func, x.args, x.keywords
-    plain = type(x).__new__ in (object.__new__, SimpleNamespace.__new__)
-    return list(vars(x).values()) if plain and hasattr(x, "__dict__") else ()
+def _method(children: list[Any]) -> Any:
+    return MethodType(*children)
 
 
-def _method(parts: list[Any]) -> Any:
-    return MethodType(*parts)
-
-
-def _partial(parts: list[Any]) -> Any:
-    return partial(parts[0], *parts[1], **parts[2])
-
-
-def _holds_state(x: Any, depth: int = 3) -> bool:
-    """Whether JAX arrays or NNX state lie in ``x``, behind at most ``depth`` plain objects."""
-
-    def is_state(x: Any) -> bool:
-        return is_variable(x) or _is_nnx_object(x) or isinstance(x, jax.Array)
-
-    for leaf in jax.tree.leaves(x, lambda x: is_state(x) or isinstance(x, dict)):
-        if isinstance(leaf, dict):  # JAX would refuse keys that it cannot sort
-            found = _holds_state(list(leaf.values()), depth)
-        else:
-            found = is_state(leaf) or (depth > 0 and _holds_state(_parts(leaf), depth - 1))
-        if found:
-            return True
-    return False
-
-
-def _is_nnx_object(x: Any) -> bool:
-    """Modules, optimizers and ``Rngs``, whether or not their class is a pytree."""
-    return type(type(x)).__module__.startswith("flax.nnx") and not is_variable(x)
-
-
-def is_array(x: Any) -> bool:
-    if isinstance(x, np.ndarray):
-        return x.dtype.kind not in "OSUTMm"
-    return isinstance(x, jax.Array | jax.Ref)
+def _partial(children: list[Any]) -> Any:
+    function, args, keywords = children
+    return partial(function, *args, **keywords)

@@ -106,7 +106,8 @@ def _convolution(eqn: Any, entry: Entry) -> tuple[bool, Entry]:
 def _source(eqn: JaxprEqn, caller: str) -> str:
     """The innermost line of the user's, else the line that called the function around it."""
     standard = sysconfig.get_path("stdlib")
-    libraries, traceback = library_paths(), eqn.source_info.traceback
+    libraries = library_paths()
+    traceback: Any = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
         # Traces are cached, so the frames beyond this one may be an earlier caller's.
         if caller and frame.function_name.startswith("trace_to_jaxpr"):

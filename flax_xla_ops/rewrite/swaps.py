@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import jax
@@ -16,13 +17,6 @@ from flax_xla_ops.ops.sorting.twins import SORT, TOP_K
 from flax_xla_ops.rewrite import pools
 
 _TWINS = {lax.conv_general_dilated_p: CONV, lax.sort_p: SORT, lax.top_k_p: TOP_K}
-
-# Others may hand their function to a compiler that does not know our primitives.
-ENTERED = {
-    *("jit", "closed_call", "call", "eval_jaxpr", "shard_map", "scan", "while", "cond"),
-    *("remat2", "checkpoint", "remat_opt", "custom_jvp_call", "custom_vjp_call"),
-    *("custom_vmap_call", "custom_linear_solve", "linear_call", "linear_map"),
-}
 
 _UNSEEN = "its code cannot be seen from here; accelerate the function before it is {}"
 _LEFT = {
@@ -71,7 +65,7 @@ def _rule(mapped: bool, eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _with_rules(rewriter: Rewriter, eqn: JaxprEqn) -> JaxprEqn:
-    """Custom derivative rules are traced only on demand, so they are rewritten then."""
+    """Custom rules are traced only on demand, so they are rewritten then."""
     rules = {
         name: _wrapped(partial(how, rewriter), eqn.params[name])
         for name, how in _RULES.get(eqn.primitive.name, {}).items()
@@ -97,8 +91,9 @@ def _computing(rewriter: Rewriter, rule: Callable[..., Any], *args: Any) -> Any:
 
     def arrays() -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(rule(*args))
-        found[:] = leaves, [isinstance(x, jax.Array) for x in leaves], structure
-        return chosen(*found[:2])
+        flags = [isinstance(x, jax.Array) for x in leaves]
+        found[:] = replaced(leaves, flags, repeat(None)), flags, structure
+        return chosen(leaves, flags)
 
     results = rewriter.call(arrays)
     leaves, flags, structure = found
@@ -108,8 +103,15 @@ def _computing(rewriter: Rewriter, rule: Callable[..., Any], *args: Any) -> Any:
 _RULES: dict[str, dict[str, Callable[..., Any]]] = {
     "custom_jvp_call": {"jvp_jaxpr_fun": _tracing},
     "custom_vjp_call": {"fwd_jaxpr_thunk": _tracing, "bwd": _computing},
+    "remat_opt": {"fun_jaxpr_thunk": _tracing},
+    "linear_call": {"transpose_thunk": _tracing},
+    "custom_vmap_call": {"rule": _computing},
     "linear_map": {"forward": _computing, "backward": _computing},
 }
+# Others may hand their function to a compiler that does not know our primitives.
+ENTERED = {"jit", "closed_call", "call", "eval_jaxpr", "shard_map", "scan", "while", "cond"}
+ENTERED |= {"remat2", "custom_linear_solve", *_RULES}
+
 _REWRITERS = {
     mapped: Rewriter(partial(_rule, mapped), pools.with_padding_joined) for mapped in (False, True)
 }
