@@ -17,6 +17,11 @@ def normal(*shape, seed=0, dtype="float32"):
     return values.astype(jnp.dtype(dtype))
 
 
+def drawn(key, shape, dtype):
+    """An initialiser that compiles quickly, and exposes what zeros and ones would hide."""
+    return jax.random.uniform(key, (256,), dtype, -1, 1)[: np.prod(shape)].reshape(shape)
+
+
 def mesh_of(kind="auto", **sizes):
     types = tuple(AXIS_TYPES.values()) if kind == "mixed" else AXIS_TYPES[kind]
     return jax.set_mesh(spmd.make_mesh(axis_types=types, **(sizes or {"d": 4})))

@@ -8,12 +8,7 @@ import numpy as np
 import pytest
 
 from flax_xla_ops import nnx, ops
-from tests.helpers import assert_close, mesh_of, normal, with_gradients
-
-
-def drawn(key, shape, dtype):
-    """An initialiser that compiles quickly, and exposes what zeros and ones would hide."""
-    return jax.random.uniform(key, (256,), dtype, -1, 1)[: np.prod(shape)].reshape(shape)
+from tests.helpers import assert_close, drawn, mesh_of, normal, with_gradients
 
 
 def assert_twins(name, arguments, options, x, tolerance=1e-5, **call):
@@ -200,7 +195,11 @@ def test_gelu_is_stock_and_keeps_only_its_input(approximate, dtype):
 def test_signatures_equal_stock(name, method):
     def parameters(library):
         signature = inspect.signature(getattr(getattr(library, name), method))
-        return [(p.name, p.kind, p.default) for p in signature.parameters.values()]
+        return [
+            (p.name, p.kind, p.default)
+            for p in signature.parameters.values()
+            if p.name != "lengths"
+        ]
 
     assert parameters(nnx) == parameters(flax.nnx)
 
@@ -209,6 +208,7 @@ def test_every_other_name_is_stock():
     public = [name for name in dir(flax.nnx) if not name.startswith("_")]
     replaced = {name for name in public if vars(nnx)[name] is not getattr(flax.nnx, name)}
     layers = {"Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "Embed", "Dropout", "Linear"}
+    layers |= {"LinearGeneral", "Einsum", "MultiHeadAttention"}
     assert replaced == layers | {"gelu", "max_pool", "min_pool", "avg_pool"}
 
 

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from flax_xla_ops.spmd.mapping import takes_shards
-from flax_xla_ops.spmd.randomness import key_for, mask_axes
+from flax_xla_ops.spmd.randomness import key_exactly_for, key_for, mask_axes
 
 
 class Dropout(nnx.Dropout):
@@ -22,11 +22,12 @@ class Dropout(nnx.Dropout):
         source = self.rngs if rngs is None else rngs
         idle = self.deterministic if deterministic is None else deterministic
         drawing = idle is not None and not idle and self.rate not in (0.0, 1.0)
-        if drawing and (axes := mask_axes(inputs, self.broadcast_dims)):
+        if drawing and jax.sharding.get_abstract_mesh().manual_axes:
+            axes = mask_axes(inputs, self.broadcast_dims)
             if isinstance(source, nnx.Rngs):
                 source = source[self.rng_collection]
             if isinstance(source, nnx.RngStream):
-                source = source()
-            if isinstance(source, jax.Array):
+                rngs = key_exactly_for(source(), axes)
+            elif isinstance(source, jax.Array):
                 rngs = key_for(source, axes)
         return super().__call__(inputs, deterministic=deterministic, rngs=rngs)

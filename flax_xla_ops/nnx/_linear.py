@@ -1,18 +1,16 @@
-"""``Linear``, and its two tensor-parallel forms."""
+"""The layers that are one contraction, and ``Linear``'s two tensor-parallel forms."""
 
 from collections.abc import Iterator
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from flax_xla_ops import ops, spmd
-from flax_xla_ops._core.dtypes import is_narrow
 from flax_xla_ops._core.region import AxisNames, as_names
 from flax_xla_ops.spmd.mapping import takes_shards
-from flax_xla_ops.spmd.tensor_parallel import by_columns, by_rows, check_splits
+from flax_xla_ops.spmd.tensor_parallel import Product, by_columns, by_rows, check_splits
 
 
 class Linear(nnx.Linear):
@@ -26,6 +24,31 @@ class Linear(nnx.Linear):
             super().__init__(*args, **kwargs)
 
     __call__ = takes_shards(nnx.Linear.__call__)
+
+
+class LinearGeneral(nnx.LinearGeneral):
+    """``flax.nnx.LinearGeneral`` on ``ops.dot_general``."""
+
+    if not TYPE_CHECKING:
+
+        @wraps(nnx.LinearGeneral.__init__)
+        def __init__(self, *args: Any, dot_general: Any = None, **kwargs: Any) -> None:
+            super().__init__(*args, dot_general=dot_general or ops.dot_general, **kwargs)
+
+    __call__ = takes_shards(nnx.LinearGeneral.__call__)
+
+
+class Einsum(nnx.Einsum):
+    """``flax.nnx.Einsum`` on ``ops.einsum``."""
+
+    if not TYPE_CHECKING:
+
+        @wraps(nnx.Einsum.__init__)
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs.setdefault("einsum_op", ops.einsum)
+            super().__init__(*args, **kwargs)
+
+    __call__ = takes_shards(nnx.Einsum.__call__)
 
 
 class _ParallelLinear(Linear):
@@ -51,14 +74,8 @@ class _ParallelLinear(Linear):
         bias = None if self.bias is None else self.bias[...]
         return self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
 
-    def _product(self, x: jax.Array, kernel: jax.Array, dtype: Any = None) -> jax.Array:
-        return self.dot_general(
-            x,
-            kernel,
-            (((x.ndim - 1,), (0,)), ((), ())),
-            precision=self.precision,
-            preferred_element_type=dtype or self.preferred_element_type,
-        )
+    def _product(self) -> Product:
+        return Product(self.dot_general, self.precision, self.preferred_element_type)
 
 
 class ColumnParallelLinear(_ParallelLinear):
@@ -84,7 +101,7 @@ class ColumnParallelLinear(_ParallelLinear):
     def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
         """Transforms ``[..., in_features]``."""
         x, kernel, bias = self._operands(inputs)
-        y = by_columns(self._product, x, kernel, bias, self.axis_name)
+        y = by_columns(self._product(), x, kernel, bias, self.axis_name)
         return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
@@ -101,8 +118,5 @@ class RowParallelLinear(_ParallelLinear):
     def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
         """Transforms ``[..., in_features]``, or on shards each device's part of that."""
         x, kernel, bias = self._operands(inputs)
-        dtype = self.preferred_element_type or x.dtype
-        wide = jnp.float32 if is_narrow(dtype) else dtype
-        y = by_rows(partial(self._product, dtype=wide), x, kernel, bias, self.axis_name)
-        y = y.astype(dtype if bias is None else jnp.result_type(dtype, bias))
+        y = by_rows(self._product(), x, kernel, bias, self.axis_name)
         return y if out_sharding is None else jax.reshard(y, out_sharding)

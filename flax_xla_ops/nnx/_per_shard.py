@@ -1,21 +1,21 @@
 """``PerShard``."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 from flax import nnx
 
-from flax_xla_ops._core.region import AxisNames, Region, as_names, current_region, ways
+from flax_xla_ops._core.region import AxisNames
+from flax_xla_ops._layers import per_shard as checks
+from flax_xla_ops._layers.per_shard import Path
+from flax_xla_ops.nnx._attention import MultiHeadAttention
 from flax_xla_ops.nnx._dropout import Dropout
 from flax_xla_ops.nnx._normalization import BatchNorm
 from flax_xla_ops.nnx._sharding import Specs, hashable_names
 from flax_xla_ops.spmd.randomness import key_for
 from flax_xla_ops.spmd.round_trips import round_trip
-from flax_xla_ops.spmd.specs import check_is_spec
-
-Path = tuple[Any, ...]
 
 
 class PerShard(nnx.Module):
@@ -81,25 +81,19 @@ class PerShard(nnx.Module):
         return ((variables[path], spec) for path, spec in self.param_specs)
 
     def _on_one_shard(self, kwargs: dict[str, Any], *args: Any) -> Any:
-        region, reachable = current_region(), [self.module, args, kwargs]
-        split = () if region is None else _split_axes(region)
-        if region is None or not split:
+        if not (split := checks.split_axes()):
             return self.module(*args, **kwargs)
         stock = [
             (path, layer, _written(layer))
             for path, layer in _found(self.module, nnx.BatchNorm | nnx.Dropout)
             if not isinstance(layer, BatchNorm | Dropout)
         ]
-        with _streams_differing(reachable, split):
+        with _streams_differing([self.module, args, kwargs], split):
             result = self.module(*args, **kwargs)
         for path, layer, before in stock:
-            if _is_wrong(layer, _written(layer) is not before, region, split):
+            if _is_wrong(layer, _written(layer) is not before):
                 name = "BatchNorm" if isinstance(layer, nnx.BatchNorm) else "Dropout"
-                raise ValueError(
-                    f"{'.'.join(map(str, ('module', *path)))} is stock Flax's {name}, which does "
-                    f"not know that its input is one shard of a split over {split}. "
-                    f"Use flax_xla_ops.nnx.{name}."
-                )
+                raise checks.stock_layer_error(("module", *path), name, "nnx")
         return result
 
 
@@ -108,43 +102,18 @@ def _found(root: Any, kind: Any) -> list[tuple[Path, Any]]:
 
 
 def _by_path(module: Any, specs: Any) -> Iterator[tuple[Path, jax.P]]:
-    variables = _found(module, nnx.Variable)
-    for prefix, spec in _flattened(specs, ()):
-        # A spec for a whole module is for its arrays, not its random streams.
-        below = [
-            path
-            for path, variable in variables
-            if path == prefix
-            or (path[: len(prefix)] == prefix and not isinstance(variable, nnx.RngState))
-        ]
-        if prefix and not below:
-            raise ValueError(
-                f"param_specs names {prefix}, where the module has no variable. "
-                f"It has {[path for path, _ in variables]}."
-            )
-        yield from ((path, spec) for path in below)
-
-
-def _flattened(specs: Any, prefix: Path) -> Iterator[tuple[Path, jax.P]]:
-    if isinstance(specs, nnx.Variable):
-        specs = specs.get_raw_value()
-    if isinstance(specs, Mapping):
-        for key, inner in specs.items():
-            yield from _flattened(inner, (*prefix, *as_names(key)))
-    elif specs is not None:
-        check_is_spec("param_specs", specs)
-        yield prefix, specs
-
-
-def _split_axes(region: Region) -> tuple[str, ...]:
-    axes = region.ordered({axis for cut in region.cuts for axis in cut.axes})
-    return tuple(axis for axis in axes if ways((axis,)) > 1)
+    if isinstance(specs, nnx.State):
+        specs = nnx.to_pure_dict(specs)
+    found = _found(module, nnx.Variable)
+    streams = {path for path, variable in found if isinstance(variable, nnx.RngState)}
+    spread = checks.specs_by_path(specs, [path for path, _ in found])
+    return ((path, spec) for path, spec in spread if path not in streams)
 
 
 @contextmanager
 def _streams_differing(root: Any, axes: tuple[str, ...]) -> Iterator[None]:
-    """Gives each shard its own keys. Our ``Dropout`` sees to its own, by its input."""
-    ours = {id(layer.rngs) for _, layer in _found(root, Dropout)}
+    """Gives each shard its own keys. Our layers see to their own, by their input."""
+    ours = {id(layer.rngs) for _, layer in _found(root, Dropout | MultiHeadAttention)}
     keys = [stream.key for _, stream in _found(root, nnx.RngStream) if id(stream) not in ours]
     shared = [key.get_raw_value() for key in keys]
     own = [key_for(value, axes) for value in shared]
@@ -163,12 +132,7 @@ def _written(layer: nnx.BatchNorm | nnx.Dropout) -> Any:
     return None if layer.rngs is None else layer.rngs.count.get_raw_value()
 
 
-def _is_wrong(layer: Any, trained: bool, region: Region, split: tuple[str, ...]) -> bool:
+def _is_wrong(layer: Any, trained: bool) -> bool:
     if isinstance(layer, nnx.Dropout):
         return trained or (layer.rngs is None and not layer.deterministic and 0 < layer.rate < 1)
-    batch = region.batch_axes
-    if batch is None:
-        cuts = (cut for cut in region.cuts if cut.dim != layer.axis % cut.rank)
-        batch = tuple(axis for cut in cuts for axis in cut.axes)
-    missed = set(batch).intersection(split).difference(as_names(layer.axis_name))
-    return trained and (bool(missed) or any(cut.padding for cut in region.cuts))
+    return trained and checks.stock_statistics_are_wrong(layer.axis, layer.axis_name)

@@ -1,17 +1,14 @@
 """Running a call on each device, with the state of the modules in it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
-import numpy as np
 
-from flax_xla_ops._core.mesh import device_count
 from flax_xla_ops._core.region import Region, inside
-from flax_xla_ops.spmd.conversions import full_to_shard, to_full
-from flax_xla_ops.spmd.shards import Shards, is_shards, on_each_device, without_lone_axes
-from flax_xla_ops.spmd.specs import check_spec, only, spec_axes
+from flax_xla_ops.spmd.shards import is_shards, on_each_device
+from flax_xla_ops.spmd.state import joined_state, split_state
 
 
 class Variable(Protocol):
@@ -62,7 +59,7 @@ class Call:
         result, written = on_each_device(
             lambda local: self._locally(*jax.tree.unflatten(structure, local)), leaves, region
         )
-        whole = {i: self._slots[i].joined(value, region) for i, value in written.items()}
+        whole = {i: self._slots[i].joined(value) for i, value in written.items()}
         for i, value in whole.items():
             self._slots[i].variable.set_raw_value(value)
         return result
@@ -104,42 +101,16 @@ class _Slot:
 
     def split(self, region: Region) -> Any:
         value = self.variable.get_raw_value()
-        if is_shards(value) or not spec_axes(spec := self._spec_in(region)):
-            return value
-        for x in jax.tree.leaves(value):
-            for size, entry in zip(x.shape, spec, strict=False):
-                if size % (ways := device_count(region.mesh, entry)):
-                    raise ValueError(
-                        f"{_spelled(self.path)} has shape {x.shape}, which {spec} splits unevenly "
-                        f"over {ways} devices. Make that size a multiple of {ways}."
-                    )
-        with jax.sharding.use_abstract_mesh(region.mesh):
-            return full_to_shard(value, spec, axis_names=region.manual)
+        return (
+            value
+            if is_shards(value)
+            else split_state(_spelled(self.path), value, self.spec, region)
+        )
 
-    def joined(self, value: Any, region: Region) -> Any:
+    def joined(self, value: Any) -> Any:
         if is_shards(self.variable.get_raw_value()):
             return value
-        spec = self._spec_in(region)
-
-        def join(x: Shards) -> jax.Array:
-            x = without_lone_axes(x)
-            if strays := [axis for axis in x.axes if axis not in spec_axes(spec)]:
-                raise ValueError(
-                    f"Per-shard code gave {_spelled(self.path)} a value that differs along mesh "
-                    f"axes {strays}, but it is one array for all devices. Reduce it with "
-                    "spmd.all_reduce. Our BatchNorm does so; stock Flax's does not."
-                )
-            with jax.sharding.use_abstract_mesh(region.mesh):
-                return to_full(Shards(x.stacked, x.axes, replace(x.region, cuts=())), spec)
-
-        return jax.tree.map(join, value, is_leaf=is_shards)
-
-    def _spec_in(self, region: Region) -> jax.P:
-        if self.spec is None:
-            return jax.P()
-        for x in jax.tree.leaves(self.variable):
-            check_spec(f"The spec of {_spelled(self.path)}", self.spec, np.shape(x), region.mesh)
-        return only(self.spec, region.manual)
+        return joined_state(_spelled(self.path), value, self.spec)
 
 
 def _spelled(path: Any) -> str:

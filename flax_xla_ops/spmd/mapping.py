@@ -54,7 +54,7 @@ def per_shard(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         call = Call(f, args, kwargs)
         call.values = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in call.values]
-        return call.run(_region_for(call, axis_names, batch_axes))
+        return call.run(region_for([*call.values, *call.shards], axis_names, batch_axes))
 
     return mapped
 
@@ -83,11 +83,12 @@ def _may_be_geometry(x: Any) -> bool:
     return integers and x.ndim <= 2 and x.is_fully_replicated
 
 
-def _region_for(call: Call, axis_names: Any, batch_axes: Any) -> Region:
-    if call.shards:
-        region = common_region(call.shards)
+def region_for(values: list[Any], axis_names: Any, batch_axes: Any) -> Region:
+    """Where ``per_shard`` runs a function of ``values``."""
+    if any(map(is_shards, values)):
+        region = common_region(values)
     else:
-        mesh = mesh_in_force(*(x for x in call.values if isinstance(x, jax.Array)))
+        mesh = mesh_in_force(*(x for x in values if isinstance(x, jax.Array)))
         region = Region(mesh, free_axes(mesh) if axis_names is None else frozenset())
     if region.mesh.empty:
         return region

@@ -95,14 +95,9 @@ class _Features:
         local = math.prod(x.shape[dim] for dim in dims)
         if local == count:
             return cls(dims, local, ())
-        if (region := current_region()) and len(dims) == 1:
-            cuts = _cuts_of(x)
-            of_batch = _axes_of(cut for cut in cuts if cut.dim < cut.rank - 1 or not cut.dim)
-            guesses = [cut.axes for cut in cuts if cut.fits(x) and cut.dim in dims]
-            guesses.append(region.ordered(varying_axes(x).difference(of_batch)))
-            for axes in guesses:
-                if local * ways(axes) == count:
-                    return cls(dims, local, axes)
+        for axes in _may_split(x, dims):
+            if local * ways(axes) == count:
+                return cls(dims, local, axes)
         raise ValueError(
             f"x has shape {x.shape}, with {local} features along axes {dims}, but "
             f"num_features is {count}. Change num_features or axis to match."
@@ -116,6 +111,22 @@ class _Features:
     def like(self, kept: jax.Array, values: jax.Array) -> jax.Array:
         """The inverse of ``own``, for the ``values`` that will update ``kept``."""
         return values if kept.size == self.local else gathered(values, self.axes, 0)
+
+
+def whole_features(x: jax.Array, dims: tuple[int, ...]) -> tuple[int, ...]:
+    """The whole array's sizes along ``dims``, for a layer that is given no ``count``."""
+    axes = next(iter(_may_split(x, dims)), ())
+    return tuple(x.shape[dim] * ways(axes) for dim in dims)
+
+
+def _may_split(x: jax.Array, dims: tuple[int, ...]) -> list[tuple[str, ...]]:
+    """The axes that may split the features, likeliest first."""
+    if (region := current_region()) is None or len(dims) != 1:
+        return []
+    cuts = _cuts_of(x)
+    along = [cut for cut in cuts if cut.fits(x) and cut.dim in dims]
+    of_batch = _axes_of(cut for cut in cuts if cut.fits(x) or cut.dim < max(cut.rank - 1, 1))
+    return [*(cut.axes for cut in along), region.ordered(varying_axes(x).difference(of_batch))]
 
 
 def _cuts_of(x: jax.Array) -> list[Cut]:

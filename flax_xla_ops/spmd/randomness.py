@@ -6,6 +6,7 @@ import jax
 
 from flax_xla_ops._core.mesh import varying_axes
 from flax_xla_ops._core.region import current_region, tracks_varying, ways
+from flax_xla_ops.spmd.collectives import all_reduce
 from flax_xla_ops.spmd.replicas import position
 
 
@@ -32,3 +33,12 @@ def key_for(key: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     if key.ndim and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         return jax.vmap(lambda one: key_for(one, missing))(key)
     return jax.random.fold_in(key, position(missing))
+
+
+def key_exactly_for(key: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    """``key_for``, and the same along any other axes, even if ``key`` was not."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if extra := tuple(axis for axis in manual if axis in varying_axes(key).difference(axes)):
+        shared = all_reduce(jax.random.key_data(key), extra, "max")
+        key = jax.random.wrap_key_data(shared, impl=jax.random.key_impl(key))
+    return key_for(key, axes)

@@ -25,6 +25,18 @@ def round_trip(
     batch_axes: AxisNames | None = None,
 ) -> Any:
     """``f(*args)`` on each shard. The batch may be uneven if every output keeps it."""
+    run = per_shard(f, axis_names=axis_names, batch_axes=batch_axes)
+    return through_shards(run, args, in_specs, out_specs, axis_names)
+
+
+def through_shards(
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    in_specs: Any,
+    out_specs: Any,
+    axis_names: Collection[str] | None,
+) -> Any:
+    """``round_trip`` for a function that takes and returns ``Shards``."""
     if isinstance(in_specs, dict):
         in_specs = (in_specs,)
     elif isinstance(in_specs, list):
@@ -41,7 +53,6 @@ def round_trip(
         leaves[i] = part
     batch = _padded_batch(common_region(leaves).cuts)
 
-    run = per_shard(f, axis_names=axis_names, batch_axes=batch_axes)
     results = run(*jax.tree.unflatten(structure, leaves))
     outputs, structure = jax.tree.flatten(results, is_shards)
     specs = spread("out_specs", out_specs, results, is_shards)

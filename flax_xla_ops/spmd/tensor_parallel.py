@@ -1,10 +1,12 @@
 """The two halves of a tensor-parallel matrix product."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+from flax_xla_ops._core.dtypes import is_narrow
 from flax_xla_ops._core.mesh import device_count, mesh_in_force, varying_axes
 from flax_xla_ops._core.region import check_known
 from flax_xla_ops.spmd.collectives import all_reduce
@@ -13,8 +15,20 @@ from flax_xla_ops.spmd.manual import taken_axes
 from flax_xla_ops.spmd.mapping import per_shard
 from flax_xla_ops.spmd.replicas import own_part
 
-Product = Callable[[jax.Array, jax.Array], jax.Array]
-"""``(x, kernel) -> x @ kernel``."""
+
+@dataclass(frozen=True)
+class Product:
+    """``x @ kernel``, with a layer's options."""
+
+    dot_general: Callable[..., jax.Array]
+    precision: Any = None
+    dtype: Any = None
+
+    def __call__(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        numbers = (((x.ndim - 1,), (0,)), ((), ()))
+        return self.dot_general(
+            x, kernel, numbers, precision=self.precision, preferred_element_type=self.dtype
+        )
 
 
 def by_columns(product: Product, x: Any, kernel: Any, bias: Any, axes: tuple[str, ...]) -> Any:
@@ -46,14 +60,16 @@ def by_columns(product: Product, x: Any, kernel: Any, bias: Any, axes: tuple[str
 def by_rows(product: Product, x: Any, kernel: Any, bias: Any, axes: tuple[str, ...]) -> Any:
     """``product(x, kernel) + bias``, with the input's features split over ``axes``.
 
-    The bias is added once, after the sum over the devices.
+    The sum over the devices is in float32 or wider, and the bias is added once, after it.
     """
+    dtype = product.dtype or x.dtype
+    wide = replace(product, dtype="float32") if is_narrow(dtype) else product
 
     def local(x: jax.Array, kernel: jax.Array) -> jax.Array:
         kernel = _own(kernel, axes, 0)
         if x.shape[-1] != kernel.shape[0] and varying_axes(x).isdisjoint(axes):
             x = own_part(x, axes, x.ndim - 1)
-        return all_reduce(product(x, kernel), axes)
+        return all_reduce(wide(x, kernel), axes).astype(dtype)
 
     mesh = _checked_mesh(x, kernel, 0, axes)
     if mesh.empty:

@@ -1,0 +1,95 @@
+"""``MultiHeadDotProductAttention`` and its other names."""
+
+import inspect
+from dataclasses import KW_ONLY, fields
+from functools import partial
+from typing import Any
+
+import jax
+from flax import linen
+
+from flax_xla_ops import ops
+from flax_xla_ops._layers import attention
+from flax_xla_ops._layers.signatures import extending
+from flax_xla_ops.linen._cache import read, store
+from flax_xla_ops.linen._lifting import takes_shards
+from flax_xla_ops.linen._linear import default_hooks
+
+_STOCK = linen.MultiHeadDotProductAttention
+_CACHE = ("cached_key", "cached_value", "cache_index", "overflowed")
+
+
+class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
+    """``flax.linen.MultiHeadDotProductAttention``, which decodes any number of tokens at a call.
+
+    As in stock, the first call with ``decode`` makes a cache as long as its input. Each row of the
+    batch has its own position in it, and it overflows as ``KVCache`` does.
+
+    Attributes:
+        ring: Keep a sliding window as long as the cache.
+        cache_spec: How ``[*batch, length, heads, depth]`` lies on the mesh.
+    """
+
+    _: KW_ONLY
+    ring: bool = False
+    cache_spec: jax.P | None = None
+
+    def __post_init__(self) -> None:
+        default_hooks(self, qkv_dot_general=ops.dot_general, out_dot_general=ops.dot_general)
+        super().__post_init__()
+
+    @linen.nowrap
+    @takes_shards
+    @extending(_STOCK.__call__)
+    def __call__(self, *inputs: Any, lengths: Any = None, **options: Any) -> Any:
+        """Attends. In decoding, only each row's first ``lengths`` tokens enter the cache."""
+        if lengths is not None and not self.decode:
+            raise ValueError("lengths is for decoding. Without decode, hide padding with mask.")
+        attention.check_inputs(inputs, options)
+        if not self.decode and not jax.sharding.get_abstract_mesh().manual_axes:
+            return super().__call__(*inputs, **options)
+
+        # Stock does the projections, and passes its attention_fn the options that that names.
+        hook = partial(self._attend, lengths)
+        names = [*inspect.signature(self.attention_fn).parameters, "mask"]
+        hook.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
+                for name in dict.fromkeys(names)
+            ]
+        )
+        given = {field.name: getattr(self, field.name) for field in fields(_STOCK)}
+        given |= {"decode": False, "attention_fn": hook, "parent": self.scope, "name": None}
+        return _STOCK(**given)(*inputs, **options)
+
+    @linen.nowrap
+    def variable_specs(self) -> dict[str, jax.P]:
+        """How the cache lies on the mesh."""
+        keys: Any = self.get_variable("cache", _CACHE[0])
+        specs = [] if keys is None else attention.cache_specs(self.cache_spec, keys.ndim)
+        return dict(zip(_CACHE, specs, strict=False))
+
+    @linen.nowrap
+    def _attend(self, lengths: Any, query: Any, key: Any, value: Any, **options: Any) -> jax.Array:
+        if "dropout_rng" in options:
+            rng = options["dropout_rng"]
+            options["dropout_rng"] = attention.dropout_key(rng, query, self.broadcast_dropout)
+        decoding = self.decode and self.has_variable("cache", _CACHE[0])
+        if self.decode:
+            before = read(
+                self, _CACHE, partial(attention.empty_cache, key.shape, key.dtype, self.cache_spec)
+            )
+        if not decoding:
+            return self.attention_fn(query, key, value, **options)
+        layout = {"ring": self.ring, "spec": self.cache_spec, "mask": options.pop("mask")}
+        after, seen = attention.extended(
+            attention.Cache(*before), key, value, lengths=lengths, **layout
+        )
+        store(self, _CACHE, after)
+        return attention.attended(
+            partial(self.attention_fn, **options), query, seen, after.overflowed
+        )
+
+
+class MultiHeadAttention(MultiHeadDotProductAttention, linen.MultiHeadAttention):
+    """``MultiHeadDotProductAttention`` under its other name."""
