@@ -68,7 +68,9 @@ LAYERS = [
     ("ConvTranspose", (3, 3, 2), WEIGHTS | {"transpose_kernel": True, "param_dtype": "bfloat16"}),
     ("Dense", (3,), {}),
     ("Dense", (3,), WEIGHTS | {"dtype": "bfloat16", "dot_general": jax.lax.dot_general}),
-    ("DenseGeneral", ((2, 3),), WEIGHTS | {"axis": (-1, 2), "batch_dims": (0,)}),
+    ("DenseGeneral", ((2, 3),), WEIGHTS | {"axis": (-1, 2)}),
+    ("DenseGeneral", (3,), WEIGHTS | {"batch_dims": (0,)}),
+    ("SelfAttention", (2,), WEIGHTS),
     ("Einsum", ((4, 2, 3), "...c,chd->...dh"), WEIGHTS),
     ("Einsum", ((4, 3), "abcd, de -> e"), {"use_bias": False, "kernel_init": drawn}),
     ("BatchNorm", (), AFFINE | TRAINING),
@@ -111,6 +113,25 @@ def test_where_stock_is_wrong():
     embed, ids = linen.Embed(2, 1, dtype="bfloat16"), jnp.zeros(1000, int)
     grads = jax.grad(lambda v: embed.apply(v, ids).astype("float32").sum())(embed.init(KEY, ids))
     assert grads["params"]["embedding"][0, 0] == 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("Dense", (1,)),
+        ("DenseGeneral", (1,)),
+        ("Einsum", ((1, 1), "abc,cd->abd")),
+        ("Conv", (1, (1,))),
+        ("ConvTranspose", (1, (1,))),
+        ("MultiHeadAttention", (1,)),
+        ("RowParallelLinear", (1,)),
+    ],
+)
+def test_a_narrow_bias_gradient_is_summed_wide(name, args):
+    layer, x = getattr(linen, name)(*args, dtype="bfloat16"), jnp.ones((1024, 1, 1))
+    y, pull_back = jax.vjp(jax.jit(lambda v: layer.apply(v, x)), jax.jit(layer.init)(KEY, x))
+    grads = pull_back(jnp.ones_like(y))[0]["params"]
+    assert (y.dtype, grads.get("out", grads)["bias"].item()) == (jnp.bfloat16, 1024)
 
 
 def network(nn):
@@ -222,7 +243,7 @@ def test_one_all_reduce_forward_and_one_backward(how):
     def make():
         if how != "per shard":
             return WAYS_TO_RUN[how]([Parallel()])
-        specs = {"up": {"kernel": P(None, "d"), "bias": ROWS}, ("down", "kernel"): ROWS}
+        specs = {"up": {"kernel": P(None, "d"), "bias": ROWS}, "down": {"kernel": ROWS}}
         return linen.PerShard(Parallel(), P("e"), P("e"), param_specs=specs)
 
     model, x = Around(make), normal(4, 3)

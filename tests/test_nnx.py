@@ -5,6 +5,7 @@ import flax.nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from flax_xla_ops import nnx, ops
@@ -156,6 +157,75 @@ def test_layer_norm(options, call, dtype):
     assert_twins("LayerNorm", (4,), options, x.astype(jnp.dtype(dtype)), tolerance, **call)
 
 
+ATTENTION = INITIALISERS | {"decode": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("Linear", (4, 3), {}),
+        ("Linear", (4, 3), {"use_bias": False, "precision": "highest", "kernel_init": drawn}),
+        (
+            "Linear",
+            (4, 3),
+            INITIALISERS | {"dtype": "bfloat16", "preferred_element_type": "float32"},
+        ),
+        ("Linear", (4, 3), INITIALISERS | {"dot_general": jax.lax.dot_general}),
+        ("LinearGeneral", ((5, 4), (2, 3)), INITIALISERS | {"axis": (1, -1)}),
+        ("LinearGeneral", (4, 3), INITIALISERS | {"batch_axis": {0: 2}, "param_dtype": "bfloat16"}),
+        ("Einsum", ("...c,chd->...dh", (4, 2, 3), (3, 2)), INITIALISERS),
+        ("Einsum", ("abc,cd->d", (4, 3)), {"kernel_init": drawn, "dtype": "bfloat16"}),
+        ("Dropout", (0.5,), {"broadcast_dims": (1,)}),
+        ("MultiHeadAttention", (2, 4), ATTENTION | {"dropout_rate": 0.5, "deterministic": False}),
+        ("MultiHeadAttention", (4, 4, 8, 3), ATTENTION | {"num_kv_heads": 2, "use_bias": False}),
+        ("MultiHeadAttention", (2, 4), ATTENTION | {"normalize_qk": True}),
+    ],
+)
+def test_other_layers(name, arguments, options):
+    narrow = "bfloat16" in [value for value in options.values() if isinstance(value, str)]
+    assert_twins(name, arguments, options, normal(2, 5, 4), 2**-6 if narrow else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("Linear", (1, 1), {}),
+        ("LinearGeneral", (1, 1), {}),
+        ("Einsum", ("abc,cd->abd", (1, 1), (1,)), {}),
+        ("Conv", (1, 1, 1), {}),
+        ("ConvTranspose", (1, 1, 1), {}),
+        ("MultiHeadAttention", (1, 1), {"decode": False}),
+        ("ColumnParallelLinear", (1, 1), {}),
+        ("BatchNorm", (1,), {"use_running_average": True}),
+    ],
+)
+def test_a_narrow_bias_gradient_is_summed_wide(name, arguments, options):
+    layer = getattr(nnx, name)(*arguments, **options, dtype="bfloat16", rngs=nnx.Rngs(0))
+    y, pull_back = jax.vjp(jax.jit(lambda layer: layer(jnp.ones((1024, 1, 1)))), layer)
+    (grads,) = pull_back(jnp.ones_like(y))
+    assert (y.dtype, getattr(grads, "out", grads).bias[...].item()) == (jnp.bfloat16, 1024)
+
+
+def test_checkpoints_load_both_ways(tmp_path):
+    def build(nn, seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(
+            nn.Conv(4, 4, 3, **INITIALISERS, rngs=rngs),
+            nn.BatchNorm(4, use_running_average=True, scale_init=drawn, rngs=rngs),
+            nn.MultiHeadAttention(2, 4, **ATTENTION, rngs=rngs),
+            nn.ConvTranspose(4, 2, 2, **INITIALISERS, rngs=rngs),
+        )
+
+    run = jax.jit(lambda model: model(normal(2, 5, 4)))
+    for writer, reader in (nnx, flax.nnx), (flax.nnx, nnx):
+        saved, loading = build(writer, 0), build(reader, 1)
+        with ocp.StandardCheckpointer() as store:
+            store.save(tmp_path / writer.__name__, nnx.state(saved))
+            store.wait_until_finished()
+            nnx.update(loading, store.restore(tmp_path / writer.__name__, nnx.state(loading)))
+        assert_close(run(loading), run(saved))
+
+
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("options", [{}, {"dtype": jnp.bfloat16}])
 def test_embed(rows, options):
@@ -190,7 +260,11 @@ def test_gelu_is_stock_and_keeps_only_its_input(approximate, dtype):
     assert sum(kept.nbytes for kept in jax.tree.leaves(jax.vjp(ours, x)[1])) == x.nbytes
 
 
-@pytest.mark.parametrize("name", ["Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "Embed"])
+LAYERS = {"Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "Embed", "Dropout", "Linear"}
+LAYERS |= {"LinearGeneral", "Einsum", "MultiHeadAttention"}
+
+
+@pytest.mark.parametrize("name", sorted(LAYERS))
 @pytest.mark.parametrize("method", ["__init__", "__call__"])
 def test_signatures_equal_stock(name, method):
     def parameters(library):
@@ -207,9 +281,7 @@ def test_signatures_equal_stock(name, method):
 def test_every_other_name_is_stock():
     public = [name for name in dir(flax.nnx) if not name.startswith("_")]
     replaced = {name for name in public if vars(nnx)[name] is not getattr(flax.nnx, name)}
-    layers = {"Conv", "ConvTranspose", "BatchNorm", "LayerNorm", "Embed", "Dropout", "Linear"}
-    layers |= {"LinearGeneral", "Einsum", "MultiHeadAttention"}
-    assert replaced == layers | {"gelu", "max_pool", "min_pool", "avg_pool"}
+    assert replaced == LAYERS | {"gelu", "max_pool", "min_pool", "avg_pool"}
 
 
 @pytest.mark.parametrize(

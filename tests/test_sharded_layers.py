@@ -123,10 +123,11 @@ def test_unequal_counts_across_shards():
     "call",
     [
         lambda norm, xs: spmd.per_shard(norm)(xs),
+        lambda norm, xs: spmd.per_shard(norm.__call__)(xs),
         lambda norm, xs: spmd.per_shard(lambda x, by: by["norm"](x))(xs, by={"norm": norm}),
         lambda norm, xs: spmd.per_shard(lambda a, b, x: (a(x), b(x)))(norm, norm, xs),
     ],
-    ids=["as the function", "as an argument", "shared"],
+    ids=["as the function", "as a method", "as an argument", "shared"],
 )
 def test_state_reaches_the_caller(call):
     ours, stock = (nn.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)) for nn in (nnx, flax.nnx))
@@ -337,6 +338,78 @@ def test_a_convolution_split_by_height_with_halos(mesh):
     assert_like_stock(mesh, ours, lambda: stock(rngs=nnx.Rngs(0)), normal(2, 17, 3, 2))
 
 
+@pytest.mark.parametrize("how", ["shards", "per shard"])
+def test_a_split_is_followed_through_downsampling(how):
+    """Pooled and extended, a shard has as many rows as it began with."""
+    spec = P(None, "d")
+
+    def layers(nn, *halos):
+        rngs, padding = nnx.Rngs(0), "VALID" if halos else "SAME"
+        return nnx.Sequential(
+            partial(nn.avg_pool, window_shape=(2,), strides=(2,)),
+            *halos,
+            nn.Conv(3, 3, 3, padding=padding, rngs=rngs),
+            nn.LayerNorm(3, reduction_axes=(1, 2), **RANDOM, rngs=rngs),
+        )
+
+    def ours():
+        model = layers(nnx, partial(spmd.halo_exchange, axis_name="d", width=1, axis=1))
+        if how == "per shard":
+            return nnx.PerShard(model, spec, spec)
+        return nnx.Sequential(nnx.FullToShard(spec), model, nnx.ShardToFull(spec))
+
+    assert_like_stock(("auto", 4, 1), ours, partial(layers, flax.nnx), normal(2, 16, 3))
+
+
+def test_dropout_shares_a_mask_along_a_downsampled_dimension():
+    dropout = made(nnx.Dropout, 0.5, broadcast_dims=[0])
+    with mesh_of():
+        y = inside([lambda x: x[::2], dropout], jnp.ones((8, 64)))
+    assert groups(y) == [0, 0, 0, 0]
+
+
+class Gathering(nnx.Module):
+    def __init__(self):
+        self.kernel = nnx.Param(jnp.asarray(normal(8, 3)))
+
+    def __call__(self, x):
+        y = x @ spmd.all_gather(self.kernel[...], "d")
+        real = spmd.valid_mask("d")[:, None, None]
+        return y - spmd.all_reduce(y.sum(0, where=real), "d")
+
+
+def test_split_parameters_beside_an_uneven_batch():
+    """Both are cut to two rows, and only the batch's hold padding."""
+    x = normal(7, 1, 8)
+    with mesh_of():
+        y = nnx.jit(nnx.PerShard.__call__)(
+            nnx.PerShard(Gathering(), ROWS, ROWS, param_specs=ROWS), x
+        )
+    assert_close(y, (x - x.sum(0)) @ normal(8, 3))
+
+
+def test_stacked_parallel_layers():
+    def stack(make):
+        layers = nnx.vmap(lambda key: make(4, 4, rngs=nnx.Rngs(key)))(keys)
+        return nnx.Sequential(layers)
+
+    def scanned(stacked, x):
+        return nnx.scan(lambda h, layer: layer(h), out_axes=nnx.Carry)(x, stacked.layers[0])
+
+    keys, x = jax.random.split(jax.random.key(0), 3), normal(2, 4)
+    ours, stock = stack(partial(nnx.RowParallelLinear, axis_name="d")), stack(flax.nnx.Linear)
+    with mesh_of():
+        y = spmd.shard_to_full(spmd.per_shard(scanned)(ours, x), P())
+    assert_close(y, scanned(stock, x))
+
+
+def test_eagerly_on_the_operands_mesh():
+    with mesh_of(d=2, e=2):
+        x = jax.device_put(normal(4, 3), P("e"))
+    for how in "shards", "per shard":
+        assert_close(WAYS_TO_RUN[how](parallel_mlp())(x), stock_mlp()(normal(4, 3)))
+
+
 def test_embed_replica_id_and_several_arguments():
     class Lookup(nnx.Module):
         def __init__(self):
@@ -378,6 +451,15 @@ class Sowing(nnx.Module):
         return x
 
 
+class Counting(nnx.Module):
+    def __init__(self):
+        self.total = nnx.data(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.total += 1
+        return x
+
+
 def inside(layer, x=X, in_specs=ROWS, out_specs=ROWS, **options):
     return nnx.PerShard(nnx.Sequential(*np.ravel([layer])), in_specs, out_specs, **options)(x)
 
@@ -396,6 +478,21 @@ MISTAKES = {
         spmd.full_to_shard(X, ROWS)
     ),
     "seen', which would be lost": lambda: inside(Sowing()),
+    "total', which would be lost": lambda: inside(Counting()),
+    "padding could reach this reduction": lambda: inside(
+        lambda x: x - spmd.all_reduce(x.mean(0), "d", "mean"), X[:7]
+    ),
+    "window of 3 at stride 1 crosses the": lambda: inside(
+        [partial(nnx.max_pool, window_shape=(2,), strides=(2,)), made(nnx.Conv, 2, 2, 3)],
+        normal(16, 2),
+    ),
+    "window of 3 at stride 1 crosses the shards": lambda: inside(
+        [lambda x: x.reshape(1, -1, 2), made(nnx.Conv, 2, 2, 3)], normal(1, 8, 3, 2), P(None, "d")
+    ),
+    "window of 2 at stride 2 crosses the": lambda: inside(
+        made(nnx.Conv, 2, 2, 2, 2, padding="CAUSAL")
+    ),
+    "window of 2 at stride 1 crosses": lambda: inside(made(nnx.Conv, 2, 2, 2, padding="VALID")),
     "does not keep it": lambda: inside(lambda x: spmd.all_reduce(x.sum(), "d"), X[:7], ROWS, P()),
     "Only a batch that comes first": lambda: inside(jnp.sin, X, P(None, "d"), P(None, "d")),
     "which positions of shape": lambda: inside(

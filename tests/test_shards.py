@@ -310,6 +310,7 @@ MISTAKES = {
     "cannot be told how much": lambda x: shard_to_full(rows(17) + rows(20), P("d")),
     r"full_shape is \(16, 2\)": lambda x: shard_to_full(rows(17), P("d"), (16, 2)),
     "takes only one": lambda x: per_shard(lambda a, b: valid_mask("d"))(rows(17), rows(18)),
+    "was padded to": lambda x: per_shard(lambda a: spmd.reduce_scatter(x, "d"))(rows(3)),
     "no input here": lambda x: per_shard(lambda a: valid_mask("e"))(rows(4)),
     "not per-shard code": lambda x: all_reduce(x, "d"),
     "x is already Shards": lambda x: full_to_shard(rows(16), P("d")),
@@ -333,6 +334,8 @@ def test_an_input_that_was_never_split_is_not_repeated():
         w = jax.device_put(normal(4, 3), P())
     with pytest.raises(ValueError, match="never split"):
         shard_to_full(full_to_shard(normal(4, 4), P("d")) @ full_to_shard(w, P()), P("d"))
+    with pytest.raises(ValueError, match="when there was no mesh"):
+        full_to_shard(normal(4, 4), P("d"), pad="edge") @ full_to_shard(w, P())
 
 
 def test_shards_belong_to_their_mesh():

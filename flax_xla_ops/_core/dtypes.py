@@ -32,3 +32,11 @@ def read_summing_wide(read: Callable[..., jax.Array], x: jax.Array, *where: Any)
     narrow = jax.custom_jvp(read)  # so the forward pass never widens the whole of x
     narrow.defjvp(rule)
     return narrow(x, *where)
+
+
+def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """``y + bias`` along the last dimensions, with the bias's gradient summed in float32."""
+    if bias is None:
+        return y
+    total = widened(y) + jax.lax.broadcast_to_rank(widened(bias), y.ndim)
+    return total.astype(jnp.result_type(y, bias))

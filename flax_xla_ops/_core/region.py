@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ class Cut:
     full: int
     local: int
     padding: int
+    unasked: bool = False
+    """Whether ``PerShard`` chose to pad, so that the code in it may not expect that."""
 
     @property
     def is_whole(self) -> bool:
@@ -33,6 +35,35 @@ class Cut:
     def fits(self, x: Any) -> bool:
         """Whether ``x`` has that dimension still, as far as its shape tells."""
         return x.ndim == self.rank and x.shape[self.dim] == self.local
+
+    def dim_in(self, x: Any) -> int | None:
+        """Where that dimension lies in ``x``, which may have been resized, flattened or mapped."""
+        if x.ndim == self.rank:
+            return self.dim
+        for dim in self.dim, self.dim + x.ndim - self.rank:
+            if 0 <= dim < x.ndim and x.shape[dim] == self.local:
+                return dim
+        return 1 if x.ndim == 3 and 0 < self.dim < self.rank - 1 else None
+
+    def inner_dim_in(self, x: Any) -> int | None:
+        """``dim_in``, but a batch that ``vmap`` may have taken away is nowhere."""
+        return None if self.dim == 0 and x.ndim != self.rank else self.dim_in(x)
+
+
+@dataclass(frozen=True)
+class Halo:
+    """Arrays of ``rows`` along a dimension split over ``axes`` hold their neighbours' rows too."""
+
+    axes: tuple[Hashable, ...]
+    rows: int
+
+
+@dataclass
+class Notes:
+    """What per-shard code has done so far."""
+
+    halos: set[Halo] = field(default_factory=set)
+    has_masked: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +76,10 @@ class Region:
     cuts: tuple[Cut, ...] = ()
     batch_axes: tuple[str, ...] | None = None
     """What statistics are taken over, if the caller chose."""
+    state_cuts: tuple[Cut, ...] = ()
+    """How parameters were cut. That says nothing about the activations."""
+    halos: frozenset[Halo] = frozenset()
+    notes: Notes = field(default_factory=Notes, compare=False, repr=False)
 
     def ordered(self, axes: Collection[str]) -> tuple[str, ...]:
         return tuple(axis for axis in self.mesh.axis_names if axis in axes)
@@ -52,12 +87,14 @@ class Region:
     def cuts_over(self, axes: Collection[Hashable]) -> list[Cut]:
         return [cut for cut in self.cuts if not set(cut.axes).isdisjoint(axes)]
 
-    def whole_sizes(self, axes: tuple[Hashable, ...], local: int) -> set[int] | None:
-        """What ``local`` rows on each device may have been cut from, if ``axes`` hold padding."""
-        cuts = self.cuts_over(axes)
-        if not any(cut.padding for cut in cuts):
+    def origins(self, axes: tuple[Hashable, ...], shape: Any, dim: int) -> list[Cut] | None:
+        """The cuts that ``dim`` of a local array may come from, if ``axes`` hold padding."""
+        if not any(cut.padding for cut in self.cuts_over(axes)):
             return None
-        return {cut.full for cut in cuts if (cut.axes, cut.local) == (axes, local)}
+        cuts = [
+            c for c in (*self.cuts, *self.state_cuts) if (c.axes, c.local) == (axes, shape[dim])
+        ]
+        return [cut for cut in cuts if (cut.rank, cut.dim) == (len(shape), dim)] or cuts
 
 
 # jit's cache sees this context, so a function is traced again for other padding.

@@ -126,9 +126,7 @@ def check_inputs(inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
 def check_whole_sequence(x: jax.Array, dim: int, spec: jax.P | None = None) -> None:
     if (region := current_region()) is None:
         return
-    split = [
-        cut.axes for cut in region.cuts_over(varying_axes(x)) if cut.fits(x) and cut.dim == dim
-    ]
+    split = [cut.axes for cut in region.cuts_over(varying_axes(x)) if cut.inner_dim_in(x) == dim]
     split += map(axis_names, tuple(spec or ())[dim : dim + 1])
     for axes in split:
         if device_count(region.mesh, tuple(region.manual.intersection(axes))) > 1:

@@ -8,6 +8,7 @@ import numpy as np
 
 from flax_xla_ops import ops
 from flax_xla_ops._core.arguments import integer, padding_pairs, per_axis
+from flax_xla_ops._core.dtypes import add_bias
 from flax_xla_ops.ops.conv.checks import check_divides
 from flax_xla_ops.ops.windows.axis import PADDINGS
 from flax_xla_ops.spmd.halos import check_needs_no_halo
@@ -49,7 +50,7 @@ def check_inputs(layer: Any, inputs: jax.Array, in_features: int | None = None) 
 
 
 def check_shards(layer: Any, inputs: jax.Array, y: jax.Array, *, transposed: bool = False) -> None:
-    window = (window_of(layer.kernel_size), layer.strides, layer.kernel_dilation)
+    window = (window_of(layer.kernel_size), layer.strides, layer.kernel_dilation, layer.padding)
     check_needs_no_halo(inputs, y, *window, transposed=transposed)
 
 
@@ -74,4 +75,4 @@ def upsampled(layer: Any, x: jax.Array, kernel: jax.Array, bias: jax.Array | Non
     )
     y = y.reshape(*batch, *y.shape[1:])
     check_shards(layer, x, y, transposed=True)
-    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
+    return add_bias(y, bias)

@@ -23,7 +23,11 @@ def _pool(pool: Function) -> Function:
         if current_region() is not None:
             given = signature.bind(*args, **kwargs).arguments
             x, y = given["inputs"], jax.tree.leaves(result)[0]
-            steps = (given.get("strides"), given.get("window_dilation"))
+            steps = (
+                given.get("strides"),
+                given.get("window_dilation"),
+                given.get("padding", "VALID"),
+            )
             check_needs_no_halo(x, y, np.ravel(given["window_shape"]), *steps)
         return result
 

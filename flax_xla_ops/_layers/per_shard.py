@@ -34,7 +34,7 @@ def _flattened(specs: Any, prefix: Path) -> Iterator[tuple[Path, jax.P]]:
 
 def split_axes() -> tuple[str, ...]:
     """The axes of several devices that split the inputs of this per-shard code."""
-    if (region := current_region()) is None:
+    if (region := current_region()) is None or region.mesh.empty:
         return ()
     axes = region.ordered({axis for cut in region.cuts for axis in cut.axes})
     return tuple(axis for axis in axes if ways((axis,)) > 1)

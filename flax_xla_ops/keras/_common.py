@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import keras
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.dtypes import widened
+from flax_xla_ops._core.dtypes import add_bias
 from flax_xla_ops._core.region import current_region, inside
 from flax_xla_ops.spmd.halos import check_needs_no_halo
 
@@ -47,9 +46,7 @@ def finished(layer: Any, y: jax.Array) -> Any:
     if (bias := array(layer.bias)) is not None:
         if is_channels_first(layer):
             bias = bias.reshape(-1, *[1] * layer.rank)
-        # The same sum, but the bias's gradient is added up in float32.
-        total = widened(y) + jax.lax.broadcast_to_rank(widened(bias), y.ndim)
-        y = total.astype(jnp.result_type(y, bias))
+        y = add_bias(y, bias)
     return activated(layer.activation, y)
 
 

@@ -43,7 +43,7 @@ class _Transposed:
             _layouts(self),
             transpose_kernel=True,
         )
-        window = (self.kernel_size, self.strides, self.dilation_rate)
+        window = (self.kernel_size, self.strides, self.dilation_rate, _transposed_padding(self))
         check_window(self, inputs, y, *window, transposed=True)
         return finished(self, y)
 
@@ -118,7 +118,7 @@ def _convolve(layer: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
         dimension_numbers=_layouts(layer),
         feature_group_count=max(1, channels // kernel.shape[-2]),
     )
-    check_window(layer, x, y, layer.kernel_size, layer.strides, layer.dilation_rate)
+    check_window(layer, x, y, layer.kernel_size, layer.strides, layer.dilation_rate, padding)
     return y
 
 

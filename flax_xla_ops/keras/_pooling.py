@@ -20,7 +20,7 @@ class _Pooling:
             y = ops.avg_pool(x, *window, count_include_pad=self.padding == "valid")
             y = y.astype(jnp.result_type(x, float))
         y = jnp.moveaxis(y, -1, 1) if is_channels_first(self) else y
-        check_window(self, inputs, y, self.pool_size, self.strides, None)
+        check_window(self, inputs, y, self.pool_size, self.strides, None, self.padding)
         return y
 
 

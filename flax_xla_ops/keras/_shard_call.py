@@ -12,6 +12,7 @@ import keras
 from flax_xla_ops import spmd
 from flax_xla_ops._core.mesh import varying_axes
 from flax_xla_ops._core.region import Region, current_region, ways
+from flax_xla_ops._layers.per_shard import split_axes
 from flax_xla_ops.keras._common import children, family, is_from_keras
 from flax_xla_ops.keras._dropout import Dropout
 from flax_xla_ops.keras._masks import Mask, with_mask
@@ -49,7 +50,7 @@ class ShardCall:
     def __call__(self, arrays: list[jax.Array], masks: list[Any]) -> Any:
         """Returns each output as a pair with its mask, so that one spec joins both."""
         plan, region = self.plan, current_region()
-        split = _split_axes(region)
+        split = split_axes()
         seeds = _borrowed_seeds(plan.layer) if split else set()
         variables, cells = list(plan.variables.values()), [self.state[n] for n in plan.variables]
         values = [
@@ -73,13 +74,6 @@ class ShardCall:
             self.loss.value = _whole_loss(sum(map(jnp.sum, scope.losses)), region)
         plan.outputs = jax.tree.structure(outputs)
         return jax.tree.map(lambda y: (y, Mask.of(y)), as_lists(outputs))
-
-
-def _split_axes(region: Region | None) -> tuple[str, ...]:
-    if region is None or region.mesh.empty:
-        return ()
-    axes = region.ordered({axis for cut in region.cuts for axis in cut.axes})
-    return tuple(axis for axis in axes if ways((axis,)) > 1)
 
 
 def _borrowed_seeds(root: Any) -> set[int]:

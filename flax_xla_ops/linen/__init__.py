@@ -13,6 +13,7 @@ from flax_xla_ops.linen._attention import MultiHeadAttention as MultiHeadAttenti
 from flax_xla_ops.linen._attention import (
     MultiHeadDotProductAttention as MultiHeadDotProductAttention,
 )  # type: ignore[assignment]
+from flax_xla_ops.linen._attention import SelfAttention as SelfAttention  # type: ignore[assignment]
 from flax_xla_ops.linen._cache import DynamicUpdateSlice as DynamicUpdateSlice
 from flax_xla_ops.linen._cache import KVCache as KVCache
 from flax_xla_ops.linen._conv import Conv as Conv  # type: ignore[assignment]

@@ -13,7 +13,7 @@ from flax_xla_ops._layers import attention
 from flax_xla_ops._layers.signatures import extending
 from flax_xla_ops.linen._cache import read, store
 from flax_xla_ops.linen._lifting import takes_shards
-from flax_xla_ops.linen._linear import default_hooks
+from flax_xla_ops.linen._linear import call_summing_wide, default_hooks
 
 _STOCK = linen.MultiHeadDotProductAttention
 _CACHE = ("cached_key", "cached_value", "cache_index", "overflowed")
@@ -46,8 +46,13 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
         if lengths is not None and not self.decode:
             raise ValueError("lengths is for decoding. Without decode, hide padding with mask.")
         attention.check_inputs(inputs, options)
+        with linen.intercept_methods(_projecting_wide):
+            return self._through_stock(inputs, lengths, options)
+
+    @linen.nowrap
+    def _through_stock(self, inputs: Any, lengths: Any, options: dict[str, Any]) -> Any:
         if not self.decode and not jax.sharding.get_abstract_mesh().manual_axes:
-            return super().__call__(*inputs, **options)
+            return _STOCK.__call__(self, *inputs, **options)
 
         # Stock does the projections, and passes its attention_fn the options that that names.
         hook = partial(self._attend, lengths)
@@ -93,3 +98,30 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
 
 class MultiHeadAttention(MultiHeadDotProductAttention, linen.MultiHeadAttention):
     """``MultiHeadDotProductAttention`` under its other name."""
+
+
+class SelfAttention(MultiHeadDotProductAttention):
+    """``flax.linen.SelfAttention``, which Flax is deprecating."""
+
+    @linen.nowrap
+    def __call__(  # type: ignore[override]
+        self,
+        inputs_q: Any,
+        mask: Any = None,
+        deterministic: bool | None = None,
+        dropout_rng: Any = None,
+        sow_weights: bool = False,
+        *,
+        lengths: Any = None,
+    ) -> Any:
+        """Attends to ``inputs_q`` itself."""
+        options = {"mask": mask, "deterministic": deterministic, "dropout_rng": dropout_rng}
+        return super().__call__(inputs_q, **options, sow_weights=sow_weights, lengths=lengths)
+
+
+def _projecting_wide(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """Stock attention makes its own projections."""
+    layer = context.module
+    if type(layer) is not linen.DenseGeneral or layer.dot_general is None:
+        return call(*args, **kwargs)
+    return call_summing_wide(layer, "dot_general", partial(call, **kwargs), *args)

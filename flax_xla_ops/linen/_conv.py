@@ -7,7 +7,7 @@ from flax import linen
 from flax_xla_ops import ops
 from flax_xla_ops._layers import conv
 from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
-from flax_xla_ops.linen._linear import default_hooks
+from flax_xla_ops.linen._linear import call_summing_wide, default_hooks
 
 
 class Conv(SplitParameters, linen.Conv):
@@ -32,7 +32,7 @@ class Conv(SplitParameters, linen.Conv):
         """Convolves ``[*batch, *spatial, features]``."""
         conv.check_inputs(self, inputs)
         conv.check_features(inputs.shape[-1], self.features, self.feature_group_count)
-        y = super().__call__(inputs)
+        y = call_summing_wide(self, "conv_general_dilated", super().__call__, inputs)
         conv.check_shards(self, inputs, y)
         return y
 

@@ -1,5 +1,6 @@
 """The layers that are one contraction or lookup, and ``Dense``'s two tensor-parallel forms."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -7,7 +8,9 @@ import jax
 from flax import linen
 
 from flax_xla_ops import ops
+from flax_xla_ops._core.dtypes import add_bias
 from flax_xla_ops._core.region import AxisNames, as_names, ways
+from flax_xla_ops._layers.bias import WideProduct
 from flax_xla_ops._layers.embed import looked_up
 from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
 from flax_xla_ops.spmd.randomness import mask_axes
@@ -21,6 +24,18 @@ def default_hooks(layer: linen.Module, **hooks: Any) -> None:
             object.__setattr__(layer, name, function)
 
 
+def call_summing_wide(layer: Any, hook: str, call: Callable[..., Any], *args: Any) -> Any:
+    """Stock's ``call``, whose product is the layer's attribute ``hook``."""
+    if not layer.use_bias:
+        return call(*args)
+    own = getattr(layer, hook)
+    object.__setattr__(layer, hook, product := WideProduct(own))
+    try:
+        return product.narrowed(call(*args))
+    finally:
+        object.__setattr__(layer, hook, own)
+
+
 class Dense(SplitParameters, linen.Dense):
     """``flax.linen.Dense`` on ``ops.dot_general``. On shards it never communicates."""
 
@@ -28,7 +43,10 @@ class Dense(SplitParameters, linen.Dense):
         default_hooks(self, dot_general=ops.dot_general)
         super().__post_init__()
 
-    __call__ = takes_shards(linen.Dense.__call__)
+    @linen.nowrap  # stock's method is the one that interceptors see
+    @takes_shards
+    def __call__(self, inputs: Any) -> Any:
+        return call_summing_wide(self, "dot_general", super().__call__, inputs)
 
 
 class DenseGeneral(linen.DenseGeneral):
@@ -38,7 +56,10 @@ class DenseGeneral(linen.DenseGeneral):
         default_hooks(self, dot_general=ops.dot_general)
         super().__post_init__()
 
-    __call__ = takes_shards(linen.DenseGeneral.__call__)
+    @linen.nowrap  # stock's method is the one that interceptors see
+    @takes_shards
+    def __call__(self, inputs: Any) -> Any:
+        return call_summing_wide(self, "dot_general", super().__call__, inputs)
 
 
 class Einsum(linen.Einsum):
@@ -61,7 +82,7 @@ class Einsum(linen.Einsum):
             "preferred_element_type": self.preferred_element_type,
         }
         y = ops.einsum(equation, *operands[:2], **options)
-        return y if bias is None else y + operands[2]
+        return add_bias(y, operands[2])
 
 
 class Embed(linen.Embed):

@@ -12,6 +12,8 @@ from flax_xla_ops import ops
 from flax_xla_ops._layers import attention
 from flax_xla_ops._layers.signatures import extending
 from flax_xla_ops.nnx._cache import extend
+from flax_xla_ops.nnx._linear import LinearGeneral
+from flax_xla_ops.nnx._stock import view
 from flax_xla_ops.spmd.mapping import takes_shards
 
 _WITH_ROPE = getattr(nnx, "dot_product_attention_with_rope", None)  # not in every Flax
@@ -38,6 +40,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             for hook in "qkv_dot_general", "out_dot_general":
                 kwargs[hook] = kwargs.get(hook) or ops.dot_general
             super().__init__(*args, **kwargs)
+            for name in "query", "key", "value", "out":
+                setattr(self, name, view(getattr(self, name), LinearGeneral))
             self.overflowed = nnx.data(None)
             self.ring, self.cache_spec = False, None
 
@@ -75,8 +79,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             raise ValueError("lengths is for decoding. Without decode, hide padding with mask.")
         attention.check_inputs(inputs, options)
         # Stock does the projections, and reaches the cache through its attention_fn.
-        stock = object.__new__(nnx.MultiHeadAttention)
-        vars(stock).update(vars(self), attention_fn=partial(self._attend, bool(decode), lengths))
+        attend = partial(self._attend, bool(decode), lengths)
+        stock = view(self, nnx.MultiHeadAttention, attention_fn=attend)
         return stock(*inputs, decode=None if decode is None else False, **options)
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:

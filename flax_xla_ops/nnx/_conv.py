@@ -7,6 +7,7 @@ from flax import nnx
 
 from flax_xla_ops import ops
 from flax_xla_ops._layers import conv
+from flax_xla_ops.nnx._stock import call_summing_wide
 from flax_xla_ops.spmd.mapping import takes_shards
 
 
@@ -35,7 +36,7 @@ class Conv(nnx.Conv):
     def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
         """Convolves ``[*batch, *spatial, in_features]``."""
         conv.check_inputs(self, inputs, self.in_features)
-        y = super().__call__(inputs, out_sharding)
+        y = call_summing_wide(self, nnx.Conv, "conv_general_dilated", inputs, out_sharding)
         conv.check_shards(self, inputs, y)
         return y
 

@@ -9,6 +9,8 @@ from flax import nnx
 
 from flax_xla_ops import ops, spmd
 from flax_xla_ops._core.region import AxisNames, as_names
+from flax_xla_ops._layers.signatures import extending
+from flax_xla_ops.nnx._stock import call_summing_wide
 from flax_xla_ops.spmd.mapping import takes_shards
 from flax_xla_ops.spmd.tensor_parallel import Product, by_columns, by_rows, check_splits
 
@@ -23,7 +25,10 @@ class Linear(nnx.Linear):
             kwargs.setdefault("dot_general", ops.dot_general)
             super().__init__(*args, **kwargs)
 
-    __call__ = takes_shards(nnx.Linear.__call__)
+    @takes_shards
+    @extending(nnx.Linear.__call__)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return call_summing_wide(self, nnx.Linear, "dot_general", *args, **kwargs)
 
 
 class LinearGeneral(nnx.LinearGeneral):
@@ -35,7 +40,10 @@ class LinearGeneral(nnx.LinearGeneral):
         def __init__(self, *args: Any, dot_general: Any = None, **kwargs: Any) -> None:
             super().__init__(*args, dot_general=dot_general or ops.dot_general, **kwargs)
 
-    __call__ = takes_shards(nnx.LinearGeneral.__call__)
+    @takes_shards
+    @extending(nnx.LinearGeneral.__call__)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return call_summing_wide(self, nnx.LinearGeneral, "dot_general", *args, **kwargs)
 
 
 class Einsum(nnx.Einsum):
@@ -48,7 +56,10 @@ class Einsum(nnx.Einsum):
             kwargs.setdefault("einsum_op", ops.einsum)
             super().__init__(*args, **kwargs)
 
-    __call__ = takes_shards(nnx.Einsum.__call__)
+    @takes_shards
+    @extending(nnx.Einsum.__call__)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return call_summing_wide(self, nnx.Einsum, "einsum_op", *args, **kwargs)
 
 
 class _ParallelLinear(Linear):
@@ -66,9 +77,10 @@ class _ParallelLinear(Linear):
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
         """How the parameters lie on the mesh."""
-        yield self.kernel, jax.P(*[None] * self._split_dim, self.axis_name)
+        stacked = [None] * (self.kernel.ndim - 2)  # by nnx.vmap or nnx.scan
+        yield self.kernel, jax.P(*stacked, *[None] * self._split_dim, self.axis_name)
         if self.bias is not None and self._split_dim == 1:
-            yield self.bias, jax.P(self.axis_name)
+            yield self.bias, jax.P(*stacked, self.axis_name)
 
     def _operands(self, inputs: jax.Array) -> Any:
         bias = None if self.bias is None else self.bias[...]

@@ -13,6 +13,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.arguments import frozen
+from flax_xla_ops._core.dtypes import widened
 from flax_xla_ops._core.fusion import recomputing, respelled
 from flax_xla_ops._core.region import as_names, varying_over
 
@@ -106,8 +107,11 @@ def normalize_by(
     """``batch_norm``'s output for given statistics, which lie along ``features``."""
     shape = [size if dim in features else 1 for dim, size in enumerate(x.shape)]
     gain = lax.rsqrt(variance + epsilon)
-    y = (x - mean.reshape(shape)) * (gain if scale is None else gain * scale).reshape(shape)
-    return (y if bias is None else y + bias.reshape(shape)).astype(dtype or y.dtype)
+    dtype = dtype or jnp.result_type(x, mean, gain, *(p for p in (scale, bias) if p is not None))
+    y = (widened(x) - mean.reshape(shape)) * (gain if scale is None else gain * scale).reshape(
+        shape
+    )
+    return (y if bias is None else y + bias.reshape(shape)).astype(dtype)
 
 
 @dataclass(frozen=True)

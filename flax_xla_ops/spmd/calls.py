@@ -1,13 +1,16 @@
 """Running a call on each device, with the state of the modules in it."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any, Protocol
 
 import jax
 
 from flax_xla_ops._core.region import Region, inside
-from flax_xla_ops.spmd.shards import is_shards, on_each_device
+from flax_xla_ops.spmd.manual import together
+from flax_xla_ops.spmd.shards import combined, is_shards, on_each_device
 from flax_xla_ops.spmd.state import joined_state, split_state
 
 
@@ -30,6 +33,8 @@ class Call:
     """
 
     def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        if inspect.ismethod(f):  # so that its module's state is found
+            f, args = f.__func__, (f.__self__, *args)
         self._given = (f, args, kwargs)
         specs: dict[int, jax.P] = {}
 
@@ -54,8 +59,13 @@ class Call:
                 return f(*args, **kwargs)
             with inside(region):
                 return f(*args, **kwargs)
-        state = [slot.split(region) for slot in self._slots]
-        leaves, structure = jax.tree.flatten((self.values, state), is_shards)
+        held = [slot.variable.get_raw_value() for slot in self._slots]
+        arrays, shape = jax.tree.flatten((self.values, held))
+        values, held = jax.tree.unflatten(shape, together(arrays))
+        state = [slot.split(value, region) for slot, value in zip(self._slots, held, strict=True)]
+        leaves, structure = jax.tree.flatten((values, state), is_shards)
+        parts = filter(is_shards, jax.tree.leaves(state, is_shards))
+        region = combined(region.mesh, [region, *(x.region for x in parts)])
         result, written = on_each_device(
             lambda local: self._locally(*jax.tree.unflatten(structure, local)), leaves, region
         )
@@ -73,12 +83,12 @@ class Call:
         f, args, kwargs = call = jax.tree.unflatten(self._structure, leaves)
         result = f(*args, **kwargs)
 
-        known = set(map(id, copies.values()))
-        for path, x in jax.tree.leaves_with_path(call, is_variable):
-            if is_variable(x) and id(x) not in known:
+        known = set(map(id, leaves))
+        for path, x in jax.tree.leaves_with_path(call, lambda x: is_shards(x) or is_variable(x)):
+            if id(x) not in known and (is_variable(x) or _is_attribute(path, x)):
                 raise ValueError(
-                    f"Per-shard code added the variable {_spelled(path)}, which would be lost. "
-                    "Return the value, or create the variable beforehand."
+                    f"Per-shard code set {_spelled(path)}, which would be lost. Return the value, "
+                    "or keep it in a variable that exists beforehand."
                 )
         now = [copy.get_raw_value() for copy in copies.values()]
         return result, {i: x for i, x in enumerate(now) if not same_arrays(x, state[i])}
@@ -99,8 +109,7 @@ class _Slot:
         structure = jax.tree.structure(self.variable, is_shards)
         return jax.tree.unflatten(structure, jax.tree.leaves(value))
 
-    def split(self, region: Region) -> Any:
-        value = self.variable.get_raw_value()
+    def split(self, value: Any, region: Region) -> Any:
         return (
             value
             if is_shards(value)
@@ -113,7 +122,16 @@ class _Slot:
         return joined_state(_spelled(self.path), value, self.spec)
 
 
+def _is_attribute(path: Any, x: Any) -> bool:
+    return isinstance(x, jax.Array) and any(
+        isinstance(key, jax.tree_util.GetAttrKey) for key in path
+    )
+
+
 def _spelled(path: Any) -> str:
     """A variable's path within its module."""
-    within = path[1:] if path[0].idx == 0 else path[2:]
+    within = (
+        tuple(dropwhile(lambda key: not isinstance(key, jax.tree_util.GetAttrKey), path))
+        or path[1:]
+    )
     return repr(jax.tree_util.keystr(within, simple=True, separator="."))

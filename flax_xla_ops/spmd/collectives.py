@@ -56,7 +56,7 @@ def all_reduce(x: Any, axis_name: AxisNames, op: Reduction = "add") -> Any:
         ...     print(jax.grad(largest)(jnp.arange(4.0)))
         [0. 0. 0. 1.]
     """
-    axes = bound_axes(axis_name)
+    axes = _reduced_axes(axis_name)
     return jax.tree.map(lambda leaf: _all_reduce(_operand(leaf, op), axes, op), x)
 
 
@@ -66,7 +66,7 @@ def reduce_scatter(x: Any, axis_name: AxisNames, axis: int = 0, op: Reduction = 
 
     The dimension must split evenly, or be as long as one that ``full_to_shard`` padded here.
     """
-    axes = bound_axes(axis_name)
+    axes = _reduced_axes(axis_name)
 
     def scatter(leaf: Any) -> jax.Array:
         whole = _operand(leaf, op)
@@ -91,7 +91,7 @@ def all_gather(x: Any, axis_name: AxisNames, axis: int = 0, *, varying: bool = F
     def gather(leaf: Any) -> jax.Array:
         (dim,) = feature_dims(leaf, axis)
         whole = gathered(jnp.asarray(leaf), axes, dim, varying)
-        cut = padded_cut(axes, np.shape(leaf)[dim])
+        cut = padded_cut(axes, np.shape(leaf), dim)
         return whole if cut is None else lax.slice_in_dim(whole, 0, cut.full, axis=dim)
 
     return jax.tree.map(gather, x)
@@ -116,6 +116,18 @@ def permuted(x: jax.Array, axes: Axes, pairs: Sequence[tuple[int, int]]) -> jax.
     renumbered = numbers.transpose([ordered.index(axis) for axis in axes]).ravel().tolist()
     moves = [(renumbered[source], renumbered[target]) for source, target in pairs]
     return lax.ppermute(varying_over(x, axes), ordered, moves)
+
+
+def _reduced_axes(axis_name: AxisNames) -> Axes:
+    axes, region = bound_axes(axis_name), current_region()
+    if region is not None and not region.notes.has_masked:
+        for cut in region.cuts_over(axes):
+            if cut.unasked:
+                raise ValueError(
+                    f"The batch of {cut.full} splits unevenly over {cut.axes}, so padding could "
+                    "reach this reduction. Leave it out with spmd.valid_mask, or pass an even batch."
+                )
+    return axes
 
 
 def _operand(x: Any, op: str) -> jax.Array:
@@ -152,9 +164,16 @@ def _reduce_scatter(x: jax.Array, axes: Axes, dim: int, op: str) -> jax.Array:
 
 def _evened(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
     size, region = x.shape[dim], current_region()
+    padded = [cut for cut in (region.cuts if region else ()) if cut.axes == axes and cut.padding]
     if size % ways(axes) == 0:
+        if alike := [cut.full for cut in padded if cut.full + cut.padding == size]:
+            raise ValueError(
+                f"Dimension {dim} of shape {x.shape} would be cut to the size that an input of "
+                f"{alike[0]} rows was padded to, so it could not be told which rows are padding. "
+                "Pad that input before full_to_shard."
+            )
         return x
-    if region is None or not any((cut.axes, cut.full) == (axes, size) for cut in region.cuts):
+    if not any(cut.full == size for cut in padded):
         raise ValueError(
             f"Dimension {dim} of shape {x.shape} splits unevenly over {ways(axes)} devices. "
             f"Pad it to a multiple of {ways(axes)}."

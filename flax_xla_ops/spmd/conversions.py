@@ -13,7 +13,7 @@ from jax import lax
 from flax_xla_ops._core.mesh import device_count, mesh_in_force, varying_axes
 from flax_xla_ops._core.region import Cut, Region, as_names, check_known
 from flax_xla_ops.ops.windows.axis import ceil_div
-from flax_xla_ops.spmd.manual import free_axes, laid_out, manually, movable
+from flax_xla_ops.spmd.manual import free_axes, laid_out, manually, movable, together
 from flax_xla_ops.spmd.shards import (
     Shards,
     common_region,
@@ -54,6 +54,8 @@ def full_to_shard(
         raise ValueError(f"pad is {pad!r}. Pass 'zeros', 'edge' or None.")
     leaves, structure = jax.tree.flatten(x, is_shards)
     mesh = mesh_in_force(*jax.tree.leaves(leaves))
+    if not mesh.empty:
+        leaves = together([x if is_shards(x) else jnp.asarray(x) for x in leaves])
     specs = spread("spec", spec, x, is_shards)
     cut = partial(_to_shards, mesh=mesh, pad=pad, axis_names=axis_names)
     return jax.tree.unflatten(structure, map(cut, leaves, specs))
@@ -201,7 +203,8 @@ def _whole_shape(x: Shards, spec: jax.P, asked: Any) -> tuple[int, ...]:
 
     sizes = []
     for dim, axes in enumerate(dimensions):
-        found = x.region.whole_sizes(axes, local[dim])
+        cuts = x.region.origins(axes, local, dim)
+        found = None if cuts is None else {cut.full for cut in cuts}
         if found is not None and len(found) != 1:
             raise ValueError(
                 f"The split over {axes} was padded, and it cannot be told how much of dimension "

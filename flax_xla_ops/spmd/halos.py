@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from flax_xla_ops._core.arguments import per_axis
+from flax_xla_ops._core.arguments import padding_pairs, per_axis
 from flax_xla_ops._core.mesh import varying_axes
-from flax_xla_ops._core.region import AxisNames, bound_axes, current_region, ways
+from flax_xla_ops._core.region import AxisNames, Halo, bound_axes, current_region, ways
 from flax_xla_ops.ops.normalization import feature_dims
 from flax_xla_ops.ops.windows.axis import dilated
 from flax_xla_ops.spmd.collectives import permuted
@@ -65,7 +65,7 @@ def _extended(
         raise ValueError(f"x has shape {x.shape}, with no rows along axis {dim} to exchange.")
     zeros = not isinstance(fill, jax.Array) and not np.any(fill)
     fill = jnp.asarray(fill).astype(x.dtype)
-    if cut := padded_cut(axes, rows):
+    if cut := padded_cut(axes, x.shape, dim):
         if wrap:
             raise ValueError(
                 f"wrap is set, but {cut.full} rows split unevenly over {devices} devices, so "
@@ -88,11 +88,20 @@ def _extended(
         hops = enumerate(range(width, 0, -rows), 1)
         return [from_neighbour(direction * hop, min(left, rows)) for hop, left in hops]
 
+    if region := current_region():
+        region.notes.halos.add(Halo(axes, rows + sum(widths)))
     return jnp.concatenate([*side(-1, widths[0])[::-1], x, *side(1, widths[1])], dim)
 
 
 def check_needs_no_halo(
-    x: Any, y: jax.Array, window: Any, strides: Any, dilation: Any, *, transposed: bool = False
+    x: Any,
+    y: jax.Array,
+    window: Any,
+    strides: Any,
+    dilation: Any,
+    padding: Any,
+    *,
+    transposed: bool = False,
 ) -> None:
     """Refuses windows that made ``y`` from one shard of ``x`` but reach into the next.
 
@@ -103,15 +112,33 @@ def check_needs_no_halo(
     strides = per_axis("strides", strides if np.size(strides) else None, len(window))
     spans = list(map(dilated, window, per_axis("dilation", dilation, len(window))))
     for cut in region.cuts_over(varying_axes(x)):
-        spatial = cut.dim - (x.ndim - 1 - len(spans))
-        if not cut.fits(x) or not 0 <= spatial < len(spans) or ways(cut.axes) == 1:
+        dim = cut.inner_dim_in(x)
+        if dim is None or ways(cut.axes) == 1 or not 0 < x.ndim - 1 - dim <= len(spans):
             continue
-        fine, coarse = (y, x) if transposed else (x, y)
-        tiles = fine.shape[cut.dim] == coarse.shape[cut.dim] * strides[spatial]
-        if spans[spatial] > strides[spatial] or not tiles:
-            raise ValueError(
-                f"Dimension {cut.dim} of this input is split over {cut.axes}, and a window of "
-                f"{spans[spatial]} at stride {strides[spatial]} crosses the shards' edges. Extend "
-                "it with spmd.halo_exchange and do not pad that dimension, or keep the array "
-                "whole and split it with spmd.shard."
+        spatial, rows = dim - (x.ndim - 1 - len(spans)), x.shape[dim]
+        span, stride = spans[spatial], strides[spatial]
+        named = isinstance(padding, str)
+        own = padding.upper() if named else padding_pairs(padding, len(spans), ())[spatial]
+        if span > stride:  # a size other than the input's may hold a halo made by hand
+            wrong = (
+                rows == cut.local and Halo(cut.axes, rows) not in region.halos | region.notes.halos
             )
+        else:
+            fine, coarse = (y, x) if transposed else (x, y)
+            wrong = fine.shape[dim] != coarse.shape[dim] * stride
+        if wrong or _pads(own, span, stride, transposed):
+            raise ValueError(
+                f"Dimension {dim} of this input is split over {cut.axes}, and a window of {span} "
+                f"at stride {stride} crosses the shards' edges. Extend it with "
+                "spmd.halo_exchange and do not pad that dimension, or keep the array whole and "
+                "split it with spmd.shard."
+            )
+
+
+def _pads(padding: Any, span: int, stride: int, transposed: bool) -> bool:
+    """Whether a window's padding takes the place of a neighbour's rows."""
+    if not isinstance(padding, str):
+        return padding != ((span - 1, max(span, stride) - 1) if transposed else (0, 0))
+    if padding == "VALID":
+        return False
+    return span > (stride if transposed or padding.startswith("SAME") else 1)

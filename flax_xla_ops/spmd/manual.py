@@ -114,3 +114,14 @@ def movable(x: Any) -> Any:
         with jax.core.eval_context():
             return x if jax.sharding.get_mesh().empty else jax.device_put(x, jax.P())
     return x
+
+
+def together(values: Sequence[Any]) -> list[Any]:
+    """With no current mesh, puts eager arrays on the one that any of them lies on."""
+    arrays = [x for x in values if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
+    placed = [x for x in arrays if not jax.typeof(x).sharding.mesh.empty]
+    if not placed or len(placed) == len(arrays) or not jax.sharding.get_abstract_mesh().empty:
+        return list(values)
+    unplaced = set(map(id, arrays)).difference(map(id, placed))
+    everywhere = jax.NamedSharding(placed[0].sharding.mesh, jax.P())  # type: ignore[attr-defined]
+    return [jax.device_put(x, everywhere) if id(x) in unplaced else x for x in values]

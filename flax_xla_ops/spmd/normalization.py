@@ -42,7 +42,7 @@ def batch_norm(
         features.own(scale),
         features.own(bias),
         axis=axis,
-        mask=_without_padding(x, features.dims, mask),
+        mask=_without_padding(x, features.dims, mask, _cuts_of(x)),
         axis_name=_with_axes(axis_name, across),
         **options,
     )
@@ -71,10 +71,9 @@ def layer_norm(
     reduced = feature_dims(x, options["reduction_axes"], "reduction_axes")
     dims = feature_dims(x, options["feature_axes"], "feature_axes")
     features = _Features.of(x, dims, count)
-    cuts = [cut for cut in _cuts_of(x) if cut.fits(x) and cut.dim in {*reduced} - {*dims}]
+    cuts = [cut for cut in _cuts_of(x) if cut.inner_dim_in(x) in {*reduced} - {*dims}]
     across = (*_axes_of(cuts), *(features.axes if {*dims} <= {*reduced} else ()))
-    for cut in cuts:
-        mask = _masking(cut, x, cut.dim, mask) if cut.padding else mask
+    mask = _without_padding(x, dims, mask, cuts)
     scale, bias = features.own(scale), features.own(bias)
     return ops.layer_norm(
         x, scale, bias, mask=mask, axis_name=_with_axes(axis_name, across), **options
@@ -158,15 +157,17 @@ def _batch_axes(x: jax.Array, features: _Features) -> tuple[str, ...]:
     return region.ordered(axes - of_features.difference(of_batch))
 
 
-def _without_padding(x: jax.Array, features: Collection[int], given: Any) -> jax.Array | None:
+def _without_padding(
+    x: jax.Array, features: Collection[int], given: Any, cuts: Collection[Cut]
+) -> jax.Array | None:
     """The ``given`` mask, further limited to the positions of ``x`` that are not padding."""
-    mask, cuts = given, _cuts_of(x)
+    mask = given
     for axes in dict.fromkeys(cut.axes for cut in cuts if cut.padding):
         alike = (cut for cut in cuts if cut.axes == axes and cut.dim < x.ndim)
         dims = {cut.dim for cut in alike if x.shape[cut.dim] == cut.local}.difference(features)
         if len(dims) == 1:
             (dim,) = dims
-            cut = padded_cut(axes, x.shape[dim])
+            cut = padded_cut(axes, x.shape, dim)
             mask = mask if cut is None else _masking(cut, x, dim, mask)
         elif given is None:
             raise ValueError(

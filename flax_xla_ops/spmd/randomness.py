@@ -6,7 +6,6 @@ import jax
 
 from flax_xla_ops._core.mesh import varying_axes
 from flax_xla_ops._core.region import current_region, tracks_varying, ways
-from flax_xla_ops.spmd.collectives import all_reduce
 from flax_xla_ops.spmd.replicas import position
 
 
@@ -20,7 +19,9 @@ def mask_axes(x: jax.Array, shared_dims: Collection[int] = ()) -> tuple[str, ...
         axes = tuple(axis for axis in axes if axis in varying_axes(x))
     region = current_region()
     for cut in region.cuts if region else ():
-        if cut.fits(x) and (cut.dim in shared_dims or cut.dim - x.ndim in shared_dims):
+        if (dim := cut.dim_in(x)) is not None and (
+            dim in shared_dims or dim - x.ndim in shared_dims
+        ):
             axes = tuple(axis for axis in axes if axis not in cut.axes)
     return axes
 
@@ -39,6 +40,6 @@ def key_exactly_for(key: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     """``key_for``, and the same along any other axes, even if ``key`` was not."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     if extra := tuple(axis for axis in manual if axis in varying_axes(key).difference(axes)):
-        shared = all_reduce(jax.random.key_data(key), extra, "max")
+        shared = jax.lax.pmax(jax.random.key_data(key), extra)
         key = jax.random.wrap_key_data(shared, impl=jax.random.key_impl(key))
     return key_for(key, axes)

@@ -66,7 +66,7 @@ def valid_mask(axis_name: AxisNames) -> jax.Array:
     bound_axes(axis_name)
     region = current_region()
     cuts = region.cuts_over(as_names(axis_name)) if region else []
-    if not cuts:
+    if region is None or not cuts:
         raise ValueError(
             f"axis_name is {axis_name!r}, but no input here is known to be split along it. Call "
             "valid_mask inside per_shard, on Shards from full_to_shard(x, spec, pad=...)."
@@ -77,6 +77,7 @@ def valid_mask(axis_name: AxisNames) -> jax.Array:
             f"axis_name is {axis_name!r}, along which inputs of {[cut.full for cut in padded]} "
             "rows were padded. Call valid_mask in a per_shard that takes only one of them."
         )
+    region.notes.has_masked = True
     return real_rows((padded or cuts)[0])
 
 
@@ -85,16 +86,14 @@ def real_rows(cut: Cut) -> jax.Array:
     return first + jnp.arange(cut.local, dtype="int32") < cut.full
 
 
-def padded_cut(axes: tuple[Any, ...], local: int) -> Cut | None:
-    """The padded split that a dimension of ``local`` rows comes from, if any does."""
+def padded_cut(axes: tuple[Any, ...], shape: tuple[int, ...], dim: int) -> Cut | None:
+    """The padded split that ``dim`` of a local array comes from, if any does."""
     region = current_region()
-    sizes = region and region.whole_sizes(axes, local)
-    if not region or not sizes:
+    if not (cuts := region and region.origins(axes, shape, dim)):
         return None
-    if len(sizes) > 1:
+    if len(sizes := {cut.full for cut in cuts}) > 1:
         raise ValueError(
-            f"Inputs of {sorted(sizes)} rows were both cut to {local} along {axes}, so it cannot "
-            "be told which rows are padding. Pad them to one size before full_to_shard."
+            f"Arrays of {sorted(sizes)} rows were both cut to {shape[dim]} along {axes}, so it "
+            "cannot be told which rows are padding. Pad them to one size before full_to_shard."
         )
-    found = (cut for cut in region.cuts if (cut.axes, cut.local) == (axes, local))
-    return next((cut for cut in found if cut.padding), None)
+    return cuts[0] if cuts[0].padding else None

@@ -1,6 +1,7 @@
 """Whole arrays in, per-shard code, whole arrays out."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from flax_xla_ops._core.region import AxisNames, Cut
 from flax_xla_ops.spmd.calls import is_variable
 from flax_xla_ops.spmd.conversions import full_to_shard, to_full
 from flax_xla_ops.spmd.mapping import per_shard
-from flax_xla_ops.spmd.shards import common_region, is_shards
+from flax_xla_ops.spmd.shards import Shards, common_region, is_shards
 from flax_xla_ops.spmd.specs import by_dimension, spread
 
 
@@ -50,7 +51,7 @@ def through_shards(
         [leaves[i] for i in whole], [specs[i] for i in whole], pad="edge", axis_names=axis_names
     )
     for i, part in zip(whole, parts, strict=True):
-        leaves[i] = part
+        leaves[i] = _unasked(part)
     batch = _padded_batch(common_region(leaves).cuts)
 
     results = run(*jax.tree.unflatten(structure, leaves))
@@ -67,6 +68,13 @@ def through_shards(
 
 def _is_leaf(x: Any) -> bool:
     return is_shards(x) or is_variable(x)
+
+
+def _unasked(x: Any) -> Any:
+    if not is_shards(x):
+        return x
+    cuts = tuple(replace(cut, unasked=cut.padding > 0) for cut in x.region.cuts)
+    return Shards(x.stacked, x.axes, replace(x.region, cuts=cuts))
 
 
 def _padded_batch(cuts: Sequence[Cut]) -> Cut | None:

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import AbstractMesh
 
 from flax_xla_ops._core.mesh import varying_axes
-from flax_xla_ops._core.region import Cut, Region, current_region, inside
-from flax_xla_ops.spmd.manual import manually
+from flax_xla_ops._core.region import Notes, Region, current_region, inside
+from flax_xla_ops.spmd.manual import manually, together
 
 _ADVICE = "call it through spmd.per_shard, or on the result of spmd.shard_to_full"
 
@@ -171,9 +172,30 @@ def common_region(leaves: Sequence[Any]) -> Region:
             f"These Shards and the current mesh do not agree: {set(meshes)}. "
             "Call shard_to_full under the mesh that made them."
         )
-    manual = frozenset[str]().union(*(region.manual for region in regions))
-    cuts = dict.fromkeys(cut for region in regions for cut in region.cuts)
-    return Region(meshes[0] if meshes else current, manual, tuple(cuts))
+    unsplit = [cut for region in regions if region.mesh.empty for cut in region.cuts]
+    if meshes and unsplit:
+        raise ValueError(
+            f"An array was to be split along {unsplit[0].axes} when there was no mesh, and now "
+            "meets one. Enter the mesh with jax.set_mesh before calling full_to_shard."
+        )
+    return combined(meshes[0] if meshes else current, regions)
+
+
+def combined(mesh: AbstractMesh, regions: Sequence[Region]) -> Region:
+    """All that ``regions`` know."""
+
+    def joined(name: str) -> tuple[Any, ...]:
+        return tuple(dict.fromkeys(item for region in regions for item in getattr(region, name)))
+
+    chosen = [region.batch_axes for region in regions if region.batch_axes is not None]
+    return Region(
+        mesh,
+        frozenset(joined("manual")),
+        joined("cuts"),
+        chosen[-1] if chosen else None,
+        joined("state_cuts"),
+        frozenset(joined("halos")),
+    )
 
 
 def on_each_device(run: Callable[[list[Any]], Any], leaves: Sequence[Any], region: Region) -> Any:
@@ -190,7 +212,7 @@ def on_each_device(run: Callable[[list[Any]], Any], leaves: Sequence[Any], regio
         values = list(leaves)
         for i, operand, stack in zip(moving, operands, stacks, strict=True):
             values[i] = lax.squeeze(stack, range(operand.ndim, stack.ndim))
-        with inside(_within_current(region)):
+        with inside(here := _within_current(region)):
             results, structure = jax.tree.flatten(run(values))
         found = {i: jnp.asarray(y) for i, y in enumerate(results) if _is_array(y)}
         axes = {i: region.ordered(region.manual & varying_axes(y)) for i, y in found.items()}
@@ -198,15 +220,15 @@ def on_each_device(run: Callable[[list[Any]], Any], leaves: Sequence[Any], regio
 
         def assemble(stacks: list[jax.Array]) -> Any:
             for (i, y), stack in zip(found.items(), stacks, strict=True):
-                kept = _inherited(region, axes[i], y)
-                results[i] = Shards(stack, axes[i], Region(region.mesh, region.manual, kept))
+                known = replace(region, halos=region.halos | here.notes.halos)
+                results[i] = Shards(stack, axes[i], _inherited(known, axes[i], y))
             return jax.tree.unflatten(structure, results)
 
         rebuild.append(assemble)
         return [stack_locally(y, axes[i]) for i, y in found.items()]
 
     in_specs = [stacked_spec(x.ndim, x.axes) for x in operands]
-    stacks = manually(local, region, in_specs, out_specs)(*(x.stacked for x in operands))
+    stacks = manually(local, region, in_specs, out_specs)(*together([x.stacked for x in operands]))
     return rebuild[0](stacks)
 
 
@@ -225,14 +247,15 @@ def _is_array(x: Any) -> bool:
 def _within_current(region: Region) -> Region:
     """A nested region still knows its outer one's cuts."""
     if (outer := current_region()) is None:
-        return region
-    batch_axes = outer.batch_axes if region.batch_axes is None else region.batch_axes
-    cuts = tuple(dict.fromkeys((*outer.cuts, *region.cuts)))
-    return replace(region, manual=region.manual | outer.manual, cuts=cuts, batch_axes=batch_axes)
+        return replace(region, notes=Notes())
+    return replace(combined(region.mesh, [outer, region]), notes=outer.notes)
 
 
-def _inherited(region: Region, axes: Collection[str], y: jax.Array) -> tuple[Cut, ...]:
-    """As few cuts as describe ``y``, so that a loop's carry keeps its pytree structure."""
+def _inherited(region: Region, axes: Collection[str], y: jax.Array) -> Region:
+    """As little as describes ``y``, so that a loop's carry keeps its pytree structure."""
     cuts = [cut for cut in region.cuts if cut.is_whole or not set(cut.axes).isdisjoint(axes)]
     described = {cut.axes for cut in cuts if cut.fits(y)}
-    return tuple(cut for cut in cuts if cut.fits(y) or cut.padding or cut.axes not in described)
+    kept = tuple(cut for cut in cuts if cut.fits(y) or cut.padding or cut.axes not in described)
+    rows = {y.shape[dim] for cut in kept if (dim := cut.dim_in(y)) is not None}
+    halos = frozenset(halo for halo in region.halos if halo.rows in rows)
+    return Region(region.mesh, region.manual, kept, halos=halos)

@@ -28,7 +28,12 @@ def split_state(name: str, value: Any, spec: jax.P | None, region: Region) -> An
     if region.manual.isdisjoint(spec_axes(spec)):
         return value
     with jax.sharding.use_abstract_mesh(region.mesh):
-        return full_to_shard(value, only(spec, region.manual), axis_names=region.manual)
+        parts = full_to_shard(value, only(spec, region.manual), axis_names=region.manual)
+    return jax.tree.map(
+        lambda x: Shards(x.stacked, x.axes, replace(x.region, cuts=(), state_cuts=x.region.cuts)),
+        parts,
+        is_leaf=is_shards,
+    )
 
 
 def joined_state(name: str, value: Any, spec: jax.P | None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from flax_xla_ops._core.dtypes import is_narrow
+from flax_xla_ops._core.dtypes import add_bias, is_narrow
 from flax_xla_ops._core.mesh import device_count, mesh_in_force, varying_axes
 from flax_xla_ops._core.region import check_known
 from flax_xla_ops.spmd.collectives import all_reduce
@@ -44,11 +44,11 @@ def by_columns(product: Product, x: Any, kernel: Any, bias: Any, axes: tuple[str
                 f"The input differs along {sorted(differing)}, over which this layer splits its "
                 "output features. Gather it with spmd.all_gather, or use another axis_name."
             )
-        return _plus(product(x, _own(kernel, axes, 1)), _own(bias, axes, 0))
+        return add_bias(product(x, _own(kernel, axes, 1)), _own(bias, axes, 0))
 
     mesh = _checked_mesh(x, kernel, 1, axes)
     if mesh.empty:
-        return _plus(product(x, kernel), bias)
+        return add_bias(product(x, kernel), bias)
     if set(axes) <= set(taken_axes(mesh)):
         return local(x, kernel, bias)
     specs = (jax.P(), jax.P(None, axes), jax.P(axes))
@@ -73,12 +73,12 @@ def by_rows(product: Product, x: Any, kernel: Any, bias: Any, axes: tuple[str, .
 
     mesh = _checked_mesh(x, kernel, 0, axes)
     if mesh.empty:
-        return _plus(product(x, kernel), bias)
+        return add_bias(product(x, kernel), bias)
     if set(axes) <= set(taken_axes(mesh)):
-        return _plus(local(x, kernel), bias)
+        return add_bias(local(x, kernel), bias)
     with jax.sharding.use_abstract_mesh(mesh):
         parts = full_to_shard((x, kernel), (_last(x, axes), jax.P(axes)), axis_names=axes)
-        return _plus(shard_to_full(per_shard(local)(*parts), jax.P()), bias)
+        return add_bias(shard_to_full(per_shard(local)(*parts), jax.P()), bias)
 
 
 def check_splits(features: int, axes: tuple[str, ...], mesh: Any) -> None:
@@ -109,7 +109,3 @@ def _own(parameter: Any, axes: tuple[str, ...], dim: int) -> Any:
 
 def _last(x: jax.Array, axes: tuple[str, ...]) -> jax.P:
     return jax.P(*[None] * (x.ndim - 1), axes)
-
-
-def _plus(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
