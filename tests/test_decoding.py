@@ -78,6 +78,14 @@ def test_linen_buffer():
     np.testing.assert_array_equal(variables["cache"]["overflowed"], [True, False])
 
 
+def test_a_linen_cache_is_made_whole_from_shards():
+    layer, x = linen.KVCache((4, 3, 1, 2), spec=P("d")), normal(4, 2, 1, 2)
+    with mesh_of():
+        xs = spmd.full_to_shard(x, P("d"))
+        _, state = layer.apply(layer.init(KEY, xs, xs), xs, xs, mutable="cache")
+    np.testing.assert_array_equal(np.asarray(state["cache"]["keys"])[:, :2], x)
+
+
 def test_a_write_touches_the_cache_only_in_place():
     def write(cache, x):
         cache(x, x)
@@ -132,7 +140,9 @@ def rope():
 
 
 @pytest.mark.parametrize("window", [None, 3])
-@pytest.mark.parametrize("options", [{}, {"num_kv_heads": 1, "normalize_qk": True}, *rope()])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_kv_heads": 1, "normalize_qk": True, "qkv_features": 8}, *rope()]
+)
 def test_decoding_gives_the_full_pass(window, options):
     want = full_pass(partial(call, attention(flax.nnx, decode=False, **options)), window)
     assert_decodes(partial(call, decoder(window, **options)), want)

@@ -12,6 +12,11 @@ from flax_xla_ops import nnx, ops
 from tests.helpers import assert_close, drawn, mesh_of, normal, with_gradients
 
 
+def plain_state(layer):
+    keys, rest = nnx.state(layer, nnx.RngKey, ...)
+    return jax.device_get((jax.tree.map(jax.random.key_data, keys), rest))
+
+
 def assert_twins(name, arguments, options, x, tolerance=1e-5, **call):
     """The same initial state, outputs, gradients and state afterwards."""
 
@@ -19,9 +24,9 @@ def assert_twins(name, arguments, options, x, tolerance=1e-5, **call):
         layer = getattr(library, name)(*arguments, **options, rngs=nnx.Rngs(3))
         graph, params, rest = nnx.split(layer, nnx.Param, ...)
         step = with_gradients(lambda p, x: nnx.merge(graph, p, rest, copy=True)(x, **call))
-        before = jax.tree.map(np.asarray, nnx.state(layer))
+        before = plain_state(layer)
         derivatives = jax.jit(step)(params, x)
-        return before, (derivatives, layer(x, **call), nnx.state(layer))
+        return before, (derivatives, layer(x, **call), plain_state(layer))
 
     ours, stock = observe(nnx), observe(flax.nnx)
     assert_close(ours[0], stock[0], tolerance=0)
@@ -75,6 +80,7 @@ def test_causal_conv():
 @pytest.mark.parametrize("preferred", [None, jnp.float32])
 def test_bfloat16_conv(name, preferred):
     options = INITIALISERS | {"dtype": jnp.bfloat16, "preferred_element_type": preferred}
+    options["use_bias"] = preferred is not None  # stock sums a narrow bias's gradient wrongly
     assert_twins(name, (3, 5, 3), options, normal(2, 7, 3), tolerance=2**-7)
 
 
@@ -302,7 +308,7 @@ def test_every_other_name_is_stock():
         ("ConvTranspose", (3, 4, 3), {}, "in_features=3"),
         ("ConvTranspose", (4, 4, 3), {"padding": "CAUSAL"}, "padding is 'CAUSAL'"),
         ("ConvTranspose", (4, 4, 3), {"mask": jnp.ones(3)}, r"mask has shape \(3,\)"),
-        ("BatchNorm", (1,), {}, "with 4 features along axis -1, but num_features is 1"),
+        ("BatchNorm", (1,), {}, "with 4 features along axes .2,., but num_features is 1"),
         ("LayerNorm", (3,), {}, r"scale has shape \(3,\), .* has 4 features"),
         ("LayerNorm", (4,), {"reduction_axes": 3}, "reduction_axes is 3, .* from -3 to 2"),
         ("BatchNorm", (4,), {"axis": 3}, "axis is 3, .* from -3 to 2"),

@@ -493,7 +493,7 @@ MISTAKES = {
         made(nnx.Conv, 2, 2, 2, 2, padding="CAUSAL")
     ),
     "window of 2 at stride 1 crosses": lambda: inside(made(nnx.Conv, 2, 2, 2, padding="VALID")),
-    "does not keep it": lambda: inside(lambda x: spmd.all_reduce(x.sum(), "d"), X[:7], ROWS, P()),
+    "does not keep it": lambda: inside(lambda x: jax.lax.psum(x.sum(), "d"), X[:7], ROWS, P()),
     "Only a batch that comes first": lambda: inside(jnp.sin, X, P(None, "d"), P(None, "d")),
     "which positions of shape": lambda: inside(
         [lambda x: x.reshape(-1, 1), made(nnx.BatchNorm, 1)], X[:7]

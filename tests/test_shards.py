@@ -125,7 +125,10 @@ def test_other_axes_stay_with_the_compiler(kind, split):
 
     with mesh_of(kind, d=2, e=2):
         x = jax.device_put(normal(4, 4), P("d", "e"))
-        assert traffic(sharded, x) == {}
+        by_hand = jax.shard_map(jnp.square, in_specs=P("d"), out_specs=P("d"), axis_names={"d"})
+        # Under JAX 0.10, shard_map itself gathers along an Explicit axis that it leaves alone.
+        assert traffic(sharded, x).keys() == traffic(by_hand, x).keys()
+        assert kind == "explicit" or traffic(sharded, x) == {}
         y = jax.jit(sharded)(x)
         assert y.sharding.is_equivalent_to(x.sharding, 2)
         assert_close(y, 1 + normal(4, 4) ** 2)

@@ -11,7 +11,7 @@ from flax import linen
 from flax_xla_ops import ops
 from flax_xla_ops._layers import attention
 from flax_xla_ops._layers.signatures import extending
-from flax_xla_ops.linen._cache import read, store
+from flax_xla_ops.linen._cache import create, read, store
 from flax_xla_ops.linen._lifting import takes_shards
 from flax_xla_ops.linen._linear import call_summing_wide, default_hooks
 
@@ -81,14 +81,14 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
             options["dropout_rng"] = attention.dropout_key(rng, query, self.broadcast_dropout)
         decoding = self.decode and self.has_variable("cache", _CACHE[0])
         if self.decode:
-            before = read(
+            create(
                 self, _CACHE, partial(attention.empty_cache, key.shape, key.dtype, self.cache_spec)
             )
         if not decoding:
             return self.attention_fn(query, key, value, **options)
         layout = {"ring": self.ring, "spec": self.cache_spec, "mask": options.pop("mask")}
         after, seen = attention.extended(
-            attention.Cache(*before), key, value, lengths=lengths, **layout
+            attention.Cache(*read(self, _CACHE)), key, value, lengths=lengths, **layout
         )
         store(self, _CACHE, after)
         return attention.attended(

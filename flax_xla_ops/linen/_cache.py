@@ -14,6 +14,7 @@ from flax_xla_ops.linen._lifting import takes_shards
 from flax_xla_ops.ops.buffers import layout
 
 _BUFFER = ("buffer", "position", "overflowed")
+_CACHE = attention.Cache._fields
 
 
 class DynamicUpdateSlice(linen.Module):
@@ -26,12 +27,13 @@ class DynamicUpdateSlice(linen.Module):
     ring: bool = False
     spec: jax.P | None = None
 
+    def setup(self) -> None:
+        create(self, _BUFFER, lambda: buffer.empty(self.shape, self.axis, self.dtype, self.spec))
+
     @takes_shards
     def __call__(self, update: Any, lengths: Any = None) -> Any:
         """Appends ``update``, or each row's first ``lengths`` entries. Returns the buffer."""
-        before = read(
-            self, _BUFFER, lambda: buffer.empty(self.shape, self.axis, self.dtype, self.spec)
-        )
+        before = read(self, _BUFFER)
         axis = layout(self.shape, self.axis)[1]
         y, after = buffer.appended(
             before[0], before[1], update, lengths, axis, self.ring, self.spec
@@ -55,6 +57,9 @@ class KVCache(linen.Module):
     ring: bool = False
     spec: jax.P | None = None
 
+    def setup(self) -> None:
+        create(self, _CACHE, lambda: attention.empty_cache(self.shape, self.dtype, self.spec))
+
     @takes_shards
     def __call__(self, key: Any, value: Any, lengths: Any = None) -> attention.Visible:
         """Appends new tokens, and returns the ``keys``, ``values`` and ``mask`` to attend to."""
@@ -77,23 +82,25 @@ class KVCache(linen.Module):
     def variable_specs(self) -> dict[str, jax.P]:
         """How the state lies on the mesh."""
         specs = attention.cache_specs(self.spec, len(self.shape))
-        return dict(zip(attention.Cache._fields, specs, strict=False))
+        return dict(zip(_CACHE, specs, strict=False))
 
     @linen.nowrap
     def _extend(self, key: Any, value: Any, lengths: Any) -> tuple[attention.Visible, jax.Array]:
-        names = attention.Cache._fields
-        before = read(self, names, lambda: attention.empty_cache(self.shape, self.dtype, self.spec))
+        before = read(self, _CACHE)
         after, seen = attention.extended(
             attention.Cache(*before), key, value, lengths=lengths, ring=self.ring, spec=self.spec
         )
-        store(self, names, after)
+        store(self, _CACHE, after)
         return seen, after.overflowed
 
 
-def read(layer: linen.Module, names: Sequence[str], empty: Callable[[], Any]) -> list[Any]:
+def create(layer: linen.Module, names: Sequence[str], empty: Callable[[], Any]) -> None:
     if not layer.has_variable("cache", names[0]):
         for name, array in zip(names, empty(), strict=True):
             layer.put_variable("cache", name, array)
+
+
+def read(layer: linen.Module, names: Sequence[str]) -> list[Any]:
     return [layer.get_variable("cache", name) for name in names]
 
 

@@ -61,16 +61,19 @@ def on_shards(
                 return y, {at: x for at, x in after.items() if not _same(x, variables.get(at))}
 
             def each(convert: Callable[..., Any], variables: dict[Path, Any]) -> dict[Path, Any]:
-                paths = {at: (*roots[at[0]], *at[2:]) for at in variables}
-                return {
-                    at: convert(repr("/".join(paths[at])), x, specs.get(paths[at]))
-                    for at, x in variables.items()
-                }
+                converted = {}
+                for at, x in variables.items():
+                    path = (*roots[at[0]], *at[2:])
+                    made_whole = at[1] == "params" and at not in before
+                    spec = None if made_whole else specs.get(path)
+                    converted[at] = convert(repr("/".join(path)), x, spec)
+                return converted
 
-            given = each(partial(split_state, region=region), _flat(groups))
+            before = _flat(groups)
+            given = each(partial(split_state, region=region), before)
             options: dict[str, Any] = {"axis_names": region.manual, "batch_axes": region.batch_axes}
             y, written = per_shard(local, **options)(given, streams, *args, **kwargs)
-            return y, _nested(_flat(groups) | each(joined_state, written), len(groups[0]))
+            return y, _nested(before | each(joined_state, written), len(groups[0]))
 
         roots = _root_paths(scopes)
         return lift.pack(mapped, [True], [True], [True])(scopes)

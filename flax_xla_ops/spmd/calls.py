@@ -1,9 +1,9 @@
 """Running a call on each device, with the state of the modules in it."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import dropwhile
+from types import MethodType
 from typing import Any, Protocol
 
 import jax
@@ -33,8 +33,8 @@ class Call:
     """
 
     def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        if inspect.ismethod(f):  # so that its module's state is found
-            f, args = f.__func__, (f.__self__, *args)
+        if isinstance(method := f, MethodType):  # so that its module's state is found
+            f, args = method.__func__, (method.__self__, *args)
         self._given = (f, args, kwargs)
         specs: dict[int, jax.P] = {}
 

@@ -107,8 +107,8 @@ def gathered(x: jax.Array, axes: Axes, dim: int, varying: bool = False) -> jax.A
 
 def permuted(x: jax.Array, axes: Axes, pairs: Sequence[tuple[int, int]]) -> jax.Array:
     """Sends ``x`` from each source to its target. A device that is no target gets zeros."""
-    if not axes:
-        return x if pairs else jnp.zeros_like(x)
+    if not axes or not pairs:
+        return x if pairs else jnp.zeros_like(varying_over(x, axes))
     # lax numbers the devices in the mesh's order of axes, whatever order it is given.
     names = jax.sharding.get_abstract_mesh().axis_names
     ordered = tuple(sorted(axes, key=lambda axis: names.index(axis) if axis in names else -1))
@@ -125,7 +125,7 @@ def _reduced_axes(axis_name: AxisNames) -> Axes:
             if cut.unasked:
                 raise ValueError(
                     f"The batch of {cut.full} splits unevenly over {cut.axes}, so padding could "
-                    "reach this reduction. Leave it out with spmd.valid_mask, or pass an even batch."
+                    "reach this reduction. Mask it with spmd.valid_mask, or pass an even batch."
                 )
     return axes
 

@@ -78,7 +78,7 @@ def _extended(
         sources = [(t + distance) % devices if wrap else t + distance for t in range(devices)]
         pairs = [(source, t) for t, source in enumerate(sources) if 0 <= source < devices]
         part = lax.slice_in_dim(x, start, start + count, axis=dim)
-        arrived = permuted(part, axes, pairs) if pairs else jnp.zeros_like(part)
+        arrived = permuted(part, axes, pairs)
         if wrap or zeros:
             return arrived
         source = position(axes) + distance

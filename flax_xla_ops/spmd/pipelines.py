@@ -52,10 +52,11 @@ def pipeline(
             "Pass a divisor of it."
         )
     mesh, axes = mesh_in_force(*jax.tree.leaves((stacked_params, x))), as_names(axis_name)
-    if mesh.empty:
-        return _in_turn(layer_fn, stacked_params, x)
-    check_known("axis_name", axis_name, axes, mesh)
-    if layers % (stages := device_count(mesh, axes)):
+    if not mesh.empty:
+        check_known("axis_name", axis_name, axes, mesh)
+    if mesh.empty or (stages := device_count(mesh, axes)) == 1:
+        return _in_turn(partial(_checked, layer_fn), stacked_params, x)
+    if layers % stages:
         raise ValueError(
             f"stacked_params holds {layers} layers, which {stages} stages cannot share evenly. "
             f"Pass a multiple of {stages}."
@@ -74,20 +75,21 @@ def _leading(name: str, tree: Any) -> int:
 
 
 def _in_turn(layer_fn: Layer, params: Any, h: Any) -> Any:
-    def step(h: Any, layer: Any) -> tuple[Any, None]:
-        given = jax.tree.leaves(layer)
-        y = layer_fn(layer, h)
-        if not same_arrays(layer, given):
-            raise ValueError(
-                "layer_fn updated the state of its layer, which would be lost. Keep it pure: use "
-                "running statistics, and pass random keys in stacked_params or x."
-            )
-        before, after = (jax.tree.map(lambda a: (a.shape, a.dtype.name), t) for t in (h, y))
-        if before != after:
-            raise ValueError(f"layer_fn turned {before} into {after}. Keep shapes and dtypes.")
-        return y, None
+    return lax.scan(lambda h, layer: (layer_fn(layer, h), None), h, params)[0]
 
-    return lax.scan(step, h, params)[0]
+
+def _checked(layer_fn: Layer, layer: Any, h: Any) -> Any:
+    given = jax.tree.leaves(layer)
+    y = layer_fn(layer, h)
+    if not same_arrays(layer, given):
+        raise ValueError(
+            "layer_fn updated the state of its layer, which would be lost. Keep it pure: use "
+            "running statistics, and pass random keys in stacked_params or x."
+        )
+    before, after = (jax.tree.map(lambda a: (a.shape, a.dtype.name), t) for t in (h, y))
+    if before != after:
+        raise ValueError(f"layer_fn turned {before} into {after}. Keep shapes and dtypes.")
+    return y
 
 
 def _stage(layer_fn: Layer, axes: Axes, microbatches: int, params: Any, x: Any) -> Any:
@@ -104,8 +106,18 @@ def _stage(layer_fn: Layer, axes: Axes, microbatches: int, params: Any, x: Any) 
         return jax.tree.map(lambda a: permuted(a, axes, [(i - 1, i) for i in range(1, stages)]), y)
 
     spare = lax.stop_gradient(jax.tree.map(lambda a: a[0], feed))
-    run = partial(_in_turn, layer_fn)
-    if _closes_over_traced_floats(run, params, spare):
+    traced = jax.make_jaxpr(partial(_checked, layer_fn))(
+        jax.tree.map(lambda a: a[0], params), spare
+    )
+    # JAX 0.10 cannot transpose a loop over a value that still has its type from outside.
+    closed = [c * jnp.ones((), c.dtype) if _is_traced_float(c) else c for c in traced.consts]
+
+    def apply(layer: Any, h: Any) -> Any:
+        y = jax.core.eval_jaxpr(traced.jaxpr, closed, *jax.tree.leaves((layer, h)))
+        return jax.tree.unflatten(jax.tree.structure(h), y)
+
+    run = partial(_in_turn, apply)
+    if any(map(_is_traced_float, closed)):
         # Their gradients cannot be masked, so an idle stage reruns its real first input.
         def prime(_: Any, h: Any) -> Any:
             return lax.stop_gradient(taken(0, hand_on(run(params, h))))
@@ -143,11 +155,8 @@ def _where(condition: jax.Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(partial(jnp.where, condition), chosen, other)
 
 
-def _closes_over_traced_floats(f: Callable[..., Any], *args: Any) -> bool:
-    return any(
-        isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
-        for x in jax.make_jaxpr(f)(*args).consts
-    )
+def _is_traced_float(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _moving_only_if(busy: jax.Array, x: jax.Array) -> jax.Array:
