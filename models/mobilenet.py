@@ -1,13 +1,16 @@
-"""MobileNet: a stack of depthwise separable convolutions."""
+"""MobileNet: depthwise separable convolutions, data parallel through the conversion layers."""
 
 from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from flax_xla_ops import nnx, spmd
-from flax_xla_ops.models.blocks import ConvNormRelu, ExampleDropout
+from flax_xla_ops.models.blocks import ConvNormRelu, ExampleDropout, average_pixels
+from flax_xla_ops.models.partitioning import DATA, FSDP, MODEL, batch_axes, mesh_for, shard_batch
 
 
 class MobileNet(nnx.Module):
@@ -21,16 +24,19 @@ class MobileNet(nnx.Module):
         stem: The first convolution's features.
         blocks: ``(features, stride)`` of each depthwise separable block.
         dropout: The share of the pooled features that training drops.
-        batch_axis: The mesh axis that splits the batch. XLA partitions over any others.
+        dtype: What the blocks compute in. Parameters and logits are float32.
         layers: Where layers come from. ``flax.nnx`` gives the same model on stock ones, all of
             which XLA partitions.
         rngs: Draws the initial parameters and the dropout masks.
 
     Example:
         >>> from flax_xla_ops.models import MobileNet
-        >>> MobileNet(1, 10, blocks=[(8, 2)], rngs=nnx.Rngs(0))(jnp.ones((2, 28, 28, 1))).shape
+        >>> model = nnx.eval_shape(lambda: MobileNet(1, 10, rngs=nnx.Rngs(0)))
+        >>> nnx.eval_shape(MobileNet.__call__, model, jnp.ones((2, 28, 28, 1))).shape
         (2, 10)
     """
+
+    mesh_axes: tuple[str, ...] = (DATA, FSDP, MODEL)
 
     def __init__(
         self,
@@ -38,33 +44,31 @@ class MobileNet(nnx.Module):
         classes: int,
         *,
         stem: int = 16,
-        blocks: Sequence[tuple[int, int]] = ((32, 2), (64, 1), (128, 2), (128, 1)),
+        blocks: Sequence[Sequence[int]] = ((32, 2), (64, 1), (128, 2), (128, 1)),
         dropout: float = 0.05,
-        batch_axis: str = "data",
+        dtype: DTypeLike | None = None,
         layers: ModuleType = nnx,
         rngs: nnx.Rngs,
     ) -> None:
-        unit = partial(ConvNormRelu, layers=layers, rngs=rngs)
+        unit = partial(ConvNormRelu, dtype=dtype, layers=layers, rngs=rngs)
         units, width = [unit(channels, stem, 3)], stem
         for features, stride in blocks:
             units += [unit(width, width, 3, stride=stride, groups=width), unit(width, features, 1)]
             width = features
-        self.body = nnx.Sequential(*units)
+        self.body = nnx.Sequential(*units, average_pixels)
         self.head = layers.Linear(width, classes, rngs=rngs)
         self.dropout = ExampleDropout(dropout, rngs=rngs)
         self.by_hand = layers is nnx  # stock BatchNorm would be wrong on shards
-        self.to_shards = nnx.FullToShard(jax.P(batch_axis), pad="edge", axis_names=[batch_axis])
-        self.to_full = nnx.ShardToFull(jax.P(batch_axis))
-        self.replica = nnx.ReplicaId(batch_axis)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        if not self.by_hand:
-            return self.head(self.dropout(self._pooled(images)))
-        features = spmd.per_shard(MobileNet._on_shard)(self, self.to_shards(images))
-        return self.head(self.to_full(features))
+        axes = batch_axes(mesh_for(self))
+        if not (self.by_hand and axes):
+            return self.head(self.dropout(self.body(shard_batch(images))))
+        # Only the batch's axes become manual, so XLA can still split the features.
+        shards = nnx.FullToShard(jax.P(axes), pad="edge", axis_names=axes)(images)
+        features = spmd.per_shard(self._on_shard)(shards, nnx.ReplicaId(axes))
+        return self.head(nnx.ShardToFull(jax.P(axes))(features))
 
-    def _on_shard(self, images: jax.Array) -> jax.Array:
-        return self.dropout(self._pooled(images), self.replica())
-
-    def _pooled(self, images: jax.Array) -> jax.Array:
-        return self.body(images).mean(axis=(1, 2))
+    def _on_shard(self, images: jax.Array, replica_id: nnx.ReplicaId) -> jax.Array:
+        places = replica_id() * len(images) + jnp.arange(len(images))
+        return self.dropout(self.body(images), places)
