@@ -67,10 +67,12 @@ def _scenes(garments: Examples) -> Examples:
     count, side = len(garments), garments.shape[0] // 2
     halved = (garments.images.reshape(count, side, 2, side, 2).sum((2, 4)) // 4).astype(np.uint8)
     images, masks = np.zeros((2, count, _SCENE_SIDE, _SCENE_SIDE), np.uint8)
-    scenes = np.arange(count)
+    scenes, slack = np.arange(count), _SCENE_SIDE - 2 * side
     for layer in range(_GARMENTS_IN_A_SCENE):
         chosen = shuffled(scenes, count, seed=layer)
-        top, left = (random_below(_SCENE_SIDE - side + 1, scenes, layer, axis) for axis in (0, 1))
+        # Each takes a corner of its own, loosely, so that they touch but hide little.
+        corner = np.stack(np.divmod((scenes + layer) % 4, 2)) * side
+        top, left = corner + random_below(slack + 1, np.arange(2)[:, None], scenes, layer)
         scene, y, x = np.nonzero(halved[chosen] >= _DARKEST_CLOTH)
         place = scene, top[scene] + y, left[scene] + x
         images[place] = halved[chosen[scene], y, x]

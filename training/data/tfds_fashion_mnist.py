@@ -20,7 +20,7 @@ _FILES = {
 }
 
 
-class FashionMnist(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class FashionMnist(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Has the name, version, features and keys of TFDS's own builder, so TFDS reads its files."""
 
     VERSION = tfds.core.Version("3.0.1")
@@ -62,6 +62,6 @@ def read_idx(path: Path) -> np.ndarray:
     try:
         contents = gzip.decompress(path.read_bytes())
         shape = np.frombuffer(contents, ">u4", count=contents[3], offset=4)
-        return np.frombuffer(contents, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(contents, np.uint8, offset=4 + shape.nbytes).reshape(tuple(shape))
     except (gzip.BadGzipFile, zlib.error, EOFError, IndexError, ValueError) as error:
         raise OSError(f"{path} is not a whole gzipped IDX file: {error}") from error

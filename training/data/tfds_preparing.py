@@ -6,13 +6,14 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import tensorflow_datasets as tfds
 from filelock import FileLock
 
 from flax_xla_ops.training.data.tfds_fashion_mnist import FashionMnist
 
-Builder = tfds.core.DatasetBuilder
+Builder: TypeAlias = tfds.core.DatasetBuilder
 _FORMAT = tfds.core.FileFormat.ARRAY_RECORD
 # Not TFDS's own folder: tf.data cannot read this format, and a set has one place in a folder.
 _DEFAULT_DATA_DIR = "~/.cache/flax_xla_ops/tfds"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 from filelock import FileLock
+from tensorflow_datasets.proto import tf_example_pb2
 
 from flax_xla_ops.training.data.dataset import Dataset
 from flax_xla_ops.training.data.fingerprints import digest
@@ -36,7 +37,7 @@ def image_set(
     builder = prepared(builder, folder)
 
     def is_labelled(split: str) -> bool:
-        return _source(builder, split)[0].features.feature[label_key].int64_list.value[0] >= 0
+        return _fields(_source(builder, split)[0])[label_key].int64_list.value[0] >= 0
 
     train_split, test_split = _choose_splits(builder, is_labelled)
     train = _image_records(builder, train_split, image_key, label_key)
@@ -113,17 +114,23 @@ def _choose_splits(builder: Builder, is_usable: Callable[[str], bool]) -> tuple[
 
 
 def _source(builder: Builder, split: str) -> Any:
-    """Records as protocol buffers. TFDS's decoding is slower, and would do every feature."""
-    method = tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+    """Raw records. TFDS's decoding is slower, and needs TensorFlow for some unused features."""
+    method = tfds.decode.DeserializeMethod.RAW_BYTES
     file_format = tfds.core.FileFormat.ARRAY_RECORD
     return builder.as_data_source(split, deserialize_method=method, file_format=file_format)
+
+
+def _fields(record: bytes) -> Any:
+    return tf_example_pb2.Example.FromString(record).features.feature
 
 
 def _fingerprint(builder: Builder, split: str) -> str:
     """TFDS changes a set's version with its examples. The rest catches a set of one's own."""
     info = builder.info.splits[split]
-    first = _source(builder, split)[0].SerializeToString(deterministic=True)
-    return digest(builder.info.full_name, split, info.num_examples, int(info.num_bytes), first)
+    # Protocol buffers store their fields in any order.
+    first = tf_example_pb2.Example.FromString(_source(builder, split)[0])
+    contents = first.SerializeToString(deterministic=True)
+    return digest(builder.info.full_name, split, info.num_examples, int(info.num_bytes), contents)
 
 
 def _image_records(builder: Builder, split: str, image_key: str, label_key: str) -> Records:
@@ -132,7 +139,7 @@ def _image_records(builder: Builder, split: str, image_key: str, label_key: str)
 
     def fetch(indices: np.ndarray) -> Iterator[Record]:
         for index, record in zip(indices, source.__getitems__(indices.tolist()), strict=True):
-            name, fields = f"{builder.name}/{split}[{index}]", record.features.feature
+            name, fields = f"{builder.name}/{split}[{index}]", _fields(record)
             (label,) = fields[label_key].int64_list.value
             if label < 0:
                 raise ValueError(f"{name} has no label, though others in its split have.")
@@ -164,7 +171,7 @@ def _documents(builder: Builder, split: str, key: str) -> Iterator[str]:
     source = _source(builder, split)
     for start in range(0, len(source), _READ_TOGETHER):
         for record in source.__getitems__(range(start, min(start + _READ_TOGETHER, len(source)))):
-            (text,) = record.features.feature[key].bytes_list.value
+            (text,) = _fields(record)[key].bytes_list.value
             yield "\n\n" + text.decode(errors="replace")
 
 
