@@ -35,7 +35,8 @@ def splitting(mesh: AnyMesh, *names: str) -> tuple[str, ...]:
 
 def batch_axes(mesh: AnyMesh) -> tuple[str, ...]:
     """The axes that split the batch."""
-    return splitting(mesh, DATA, FSDP)
+    # With fsdp second, XLA miscompiles products with a kernel split over both fsdp and model.
+    return splitting(mesh, FSDP, DATA)
 
 
 def batch_spec(mesh: AnyMesh) -> jax.P:
@@ -44,7 +45,7 @@ def batch_spec(mesh: AnyMesh) -> jax.P:
     Example:
         >>> from flax_xla_ops.models import batch_spec
         >>> batch_spec(spmd.make_mesh(data=2, fsdp=2, model=2))[0]
-        ('data', 'fsdp')
+        ('fsdp', 'data')
     """
     return jax.P(batch_axes(mesh) or None)
 
