@@ -5,27 +5,24 @@ separately. Debian has those files: ``apt-get install dataset-fashion-mnist``.
 """
 
 import argparse
-import gzip
 from pathlib import Path
 
 import numpy as np
+
+from flax_xla_ops.training.data.tfds_fashion_mnist import DEBIAN_FOLDER, read_idx
 
 SAMPLE = Path(__file__).parent.parent / "training" / "data" / "fashion_mnist_sample.npz"
 SPLITS = {"train": ("train", 400), "test": ("t10k", 100)}  # file prefix, images of each class
 
 
-def read_idx(path: Path, header_bytes: int) -> np.ndarray:
-    return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--source", type=Path, default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--source", type=Path, default=DEBIAN_FOLDER)
     source = parser.parse_args().source
     arrays = {}
     for split, (prefix, count) in SPLITS.items():
-        images = read_idx(source / f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28, 1)
-        labels = read_idx(source / f"{prefix}-labels-idx1-ubyte.gz", 8)
+        images = read_idx(source / f"{prefix}-images-idx3-ubyte.gz")[..., None]
+        labels = read_idx(source / f"{prefix}-labels-idx1-ubyte.gz")
         kept = np.sort(np.concatenate([np.flatnonzero(labels == c)[:count] for c in range(10)]))
         arrays |= {f"{split}_images": images[kept], f"{split}_labels": labels[kept]}
     np.savez_compressed(SAMPLE, **arrays)

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import gzip
 import http.server
-import importlib
 import shutil
 import socket
 import struct
 import sys
 import threading
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ from tests.test_data_text import targets
 
 CLASSES = ("even", "odd")
 STORED_AS = {
-    "png": tfds.features.Image(),
+    "png": tfds.features.Image(shape=(None, None, 1)),
     "bytes": tfds.features.Tensor(shape=(4, 6, 1), dtype=np.uint8, encoding="bytes"),
     "numbers": tfds.features.Tensor(shape=(4, 6), dtype=np.uint8),
 }
@@ -134,6 +134,18 @@ def test_test_examples_are_found_or_held_out(tmp_path, names, tested):
     assert train | test == classes_of(range(35 if "validation" in others else 30))
 
 
+def test_unreadable_prepared_files_are_explained(tmp_path):
+    folder = Path(prepare(tmp_path, image_features(), {"train": images(range(9))}))
+    (shard,) = folder.glob("*.array_record*")
+    shard.write_bytes(shard.read_bytes()[:200])
+    with pytest.raises(OSError, match=r"Cannot read the split 'train' of .*tiny_set"):
+        load_dataset(folder, task="classify")
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    with pytest.raises(ValueError, match="was not prepared as array_record"):
+        load_dataset(folder, task="classify")
+
+
 @pytest.mark.parametrize("splits", [["train"], ["train", "test"]], ids=" ".join)
 def test_text_set(tmp_path, splits):
     features = {"id": tfds.features.Text(), "text": tfds.features.Text()}
@@ -167,7 +179,8 @@ def test_a_named_set_waits_for_whoever_is_preparing_it(tmp_path, registered):
 
 def test_a_set_that_needs_tensorflow_names_the_extra(tmp_path, monkeypatch, registered, capsys):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    registered.update(train=map(importlib.import_module, ["tensorflow"]))
+    # TFDS encodes an array as a PNG with TensorFlow.
+    registered.update(train=images(range(20), stored_as="bytes"))
     with pytest.raises(ValueError, match=r"^Preparing tiny_set needs .*ops\[tensorflow\]'\.$"):
         load_dataset("tiny_set", task="classify", data_dir=tmp_path)
     assert not capsys.readouterr().out

@@ -62,7 +62,7 @@ def load_dataset(
         raise ValueError(f"context is {context}. Pass 1 or more.")
     size = _height_and_width(image_size)
     name = os.fspath(name_or_path)
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
 
     def require(suited: str, kind: str) -> None:
         if task != suited:

@@ -40,7 +40,7 @@ def find_builder(name: str, folder: Path) -> Builder:
 
 def prepared(builder: Builder, folder: Path) -> Builder:
     """The set as it is on disk. Of several processes, one prepares it while the others wait."""
-    if not builder.is_prepared():
+    if not builder.data_path.exists():  # It appears only when it is whole.
         folder.mkdir(parents=True, exist_ok=True)
         config = tfds.download.DownloadConfig(try_download_gcs=False)
         with FileLock(folder / f"{builder.name}.lock"), _explained(builder.name):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 from filelock import FileLock
-from tensorflow_datasets.proto import tf_example_pb2
 
 from flax_xla_ops.training.data.dataset import Dataset
 from flax_xla_ops.training.data.fingerprints import digest
@@ -17,6 +16,7 @@ from flax_xla_ops.training.data.images import Picture
 from flax_xla_ops.training.data.randomness import shuffled
 from flax_xla_ops.training.data.records import Record, Records, image_dataset
 from flax_xla_ops.training.data.tfds_preparing import Builder, data_folder, find_builder, prepared
+from flax_xla_ops.training.data.tfds_records import StoredSplit
 from flax_xla_ops.training.data.tokenizer import Tokenizer
 from flax_xla_ops.training.data.tokens import TokenFile, token_dataset, write_tokens
 
@@ -37,7 +37,7 @@ def image_set(
     builder = prepared(builder, folder)
 
     def is_labelled(split: str) -> bool:
-        return _fields(_source(builder, split)[0])[label_key].int64_list.value[0] >= 0
+        return StoredSplit(builder, split).first[label_key].int64_list.value[0] >= 0
 
     train_split, test_split = _choose_splits(builder, is_labelled)
     train = _image_records(builder, train_split, image_key, label_key)
@@ -60,10 +60,11 @@ def text_set(
     builder = prepared(builder, folder)
 
     def tokens(split: str) -> TokenFile:
-        fingerprint = digest(_fingerprint(builder, split), key, tokenizer.fingerprint)
+        stored = StoredSplit(builder, split)
+        fingerprint = digest(stored.fingerprint, key, tokenizer.fingerprint)
         path = folder / "tokens" / f"{builder.name}-{split}-{fingerprint}"
         if not path.exists():
-            _write_once(path, _documents(builder, split, key), tokenizer)
+            _write_once(path, _documents(stored, key), tokenizer)
         return TokenFile(path.open("rb"), tokenizer, fingerprint)
 
     train, test = _choose_splits(builder, lambda split: True)
@@ -113,42 +114,21 @@ def _choose_splits(builder: Builder, is_usable: Callable[[str], bool]) -> tuple[
     return train, next((name for name in _TEST_SPLITS if name in usable and name != train), None)
 
 
-def _source(builder: Builder, split: str) -> Any:
-    """Raw records. TFDS's decoding is slower, and needs TensorFlow for some unused features."""
-    method = tfds.decode.DeserializeMethod.RAW_BYTES
-    file_format = tfds.core.FileFormat.ARRAY_RECORD
-    return builder.as_data_source(split, deserialize_method=method, file_format=file_format)
-
-
-def _fields(record: bytes) -> Any:
-    return tf_example_pb2.Example.FromString(record).features.feature
-
-
-def _fingerprint(builder: Builder, split: str) -> str:
-    """TFDS changes a set's version with its examples. The rest catches a set of one's own."""
-    info = builder.info.splits[split]
-    # Protocol buffers store their fields in any order.
-    first = tf_example_pb2.Example.FromString(_source(builder, split)[0])
-    contents = first.SerializeToString(deterministic=True)
-    return digest(builder.info.full_name, split, info.num_examples, int(info.num_bytes), contents)
-
-
 def _image_records(builder: Builder, split: str, image_key: str, label_key: str) -> Records:
-    source, feature = _source(builder, split), builder.info.features[image_key]
+    stored, feature = StoredSplit(builder, split), builder.info.features[image_key]
     is_encoded = isinstance(feature, tfds.features.Image)
 
     def fetch(indices: np.ndarray) -> Iterator[Record]:
-        for index, record in zip(indices, source.__getitems__(indices.tolist()), strict=True):
-            name, fields = f"{builder.name}/{split}[{index}]", _fields(record)
+        for index, fields in zip(indices, stored.read(indices.tolist()), strict=True):
+            name = f"{builder.name}/{split}[{index}]"
             (label,) = fields[label_key].int64_list.value
             if label < 0:
                 raise ValueError(f"{name} has no label, though others in its split have.")
-            stored = fields[image_key]
-            image = stored.bytes_list.value or [np.array(stored.int64_list.value, np.uint8)]
-            contents = image[0] if is_encoded else feature.decode_example_np(image[0])
-            yield Picture(name, contents), label
+            field = fields[image_key]
+            (image,) = field.bytes_list.value or [np.array(field.int64_list.value, np.uint8)]
+            yield Picture(name, image if is_encoded else feature.decode_example_np(image)), label
 
-    return Records(len(source), fetch, _fingerprint(builder, split))
+    return Records(stored.count, fetch, stored.fingerprint)
 
 
 def _hold_out(name: str, records: Records) -> tuple[Records, Records]:
@@ -166,12 +146,11 @@ def _hold_out(name: str, records: Records) -> tuple[Records, Records]:
     return part(tested, records.count), part(0, tested)
 
 
-def _documents(builder: Builder, split: str, key: str) -> Iterator[str]:
+def _documents(stored: StoredSplit, key: str) -> Iterator[str]:
     """Each record's text, after a blank line."""
-    source = _source(builder, split)
-    for start in range(0, len(source), _READ_TOGETHER):
-        for record in source.__getitems__(range(start, min(start + _READ_TOGETHER, len(source)))):
-            (text,) = _fields(record)[key].bytes_list.value
+    for start in range(0, stored.count, _READ_TOGETHER):
+        for fields in stored.read(range(stored.count)[start : start + _READ_TOGETHER]):
+            (text,) = fields[key].bytes_list.value
             yield "\n\n" + text.decode(errors="replace")
 
 
