@@ -5,6 +5,7 @@ from flax_xla_ops.models.generation import generate
 from flax_xla_ops.models.gpt import GPT
 from flax_xla_ops.models.mobilenet import MobileNet
 from flax_xla_ops.models.partitioning import batch_spec, param_specs, shard_params
+from flax_xla_ops.models.pretrained import Pretrained, load_pretrained
 from flax_xla_ops.models.recipes import MODELS, Recipe
 from flax_xla_ops.models.resnet import ResNet
 from flax_xla_ops.models.unet import UNet
@@ -14,11 +15,13 @@ __all__ = [
     "MODELS",
     "ConvNeXt",
     "MobileNet",
+    "Pretrained",
     "Recipe",
     "ResNet",
     "UNet",
     "batch_spec",
     "generate",
+    "load_pretrained",
     "param_specs",
     "shard_params",
 ]

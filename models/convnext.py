@@ -1,4 +1,4 @@
-"""ConvNeXt, which one annotation lets XLA partition."""
+"""ConvNeXt, which XLA partitions from annotations alone."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from flax_xla_ops import nnx
 from flax_xla_ops.models.blocks import ExampleDropout, average_pixels, check_stages
-from flax_xla_ops.models.partitioning import DATA, FSDP, MODEL, mesh_for, shard_batch
+from flax_xla_ops.models.partitioning import DATA, FSDP, MODEL, gathered, mesh_for, shard_batch
 
 
 class ConvNeXtBlock(nnx.Module):
@@ -80,4 +80,5 @@ class ConvNeXt(nnx.Module):
 
     def __call__(self, images: jax.Array) -> jax.Array:
         mesh_for(self)
-        return self.head(self.dropout(self.body(shard_batch(images))))
+        body, head = gathered(self.body), gathered(self.head)
+        return head(self.dropout(body(shard_batch(images))))

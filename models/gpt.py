@@ -18,6 +18,7 @@ from flax_xla_ops.models.partitioning import (
     FSDP,
     MODEL,
     STAGE,
+    even_spec,
     mesh_for,
     shard_batch,
     splitting,
@@ -111,11 +112,12 @@ class GPT(nnx.Module):
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         """What enters the first block."""
-        return shard_batch(self.tokens(tokens) + self.positions(positions))
+        places = spmd.shard(self.positions, jax.P())
+        return shard_batch(self._gathered_tokens()(tokens) + places(positions))
 
     def logits(self, features: jax.Array) -> jax.Array:
         """Scores hidden states against the tokens' own embeddings."""
-        table = self.tokens.embedding[...].astype(features.dtype)
+        table = self._gathered_tokens().embedding[...].astype(features.dtype)
         return jnp.einsum("...w,vw->...v", features, table, preferred_element_type=jnp.float32)
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
@@ -138,6 +140,11 @@ class GPT(nnx.Module):
                     f"share evenly. Give that axis a size that divides {count}."
                 )
         return mesh
+
+    def _gathered_tokens(self) -> nnx.Embed:
+        """Whole along ``fsdp``. Left to choose, XLA would gather the batch instead."""
+        mesh = jax.sharding.get_abstract_mesh()
+        return spmd.shard(self.tokens, even_spec(mesh, self.tokens.embedding.shape, [MODEL]))
 
     def _microbatches(self, batch: int, mesh: AbstractMesh) -> int:
         if self.microbatches is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -21,6 +21,7 @@ HEIGHT = "height"
 """Splits each image's rows."""
 
 AnyMesh = Mesh | AbstractMesh
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 def ways(mesh: AnyMesh, *names: str) -> int:
@@ -112,6 +113,25 @@ def shard_params(model: nnx.Module) -> None:
     """
     specs = param_specs(model, jax.sharding.get_abstract_mesh())
     nnx.update(model, jax.tree.map(spmd.shard, nnx.state(model, nnx.Param), specs))
+
+
+def gathered(module: Module) -> Module:
+    """A copy to compute with, whose parameters are whole along ``fsdp``.
+
+    Left to choose, XLA would sometimes move the activations instead. State that the copy updates
+    does not reach ``module``.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not splitting(mesh, FSDP):
+        return module
+    stored, used = (param_specs(module, each) for each in (mesh, _without(mesh, FSDP)))
+    graph, params, rest = nnx.split(module, nnx.Param, ...)
+    return nnx.merge(graph, jax.tree.map(spmd.shard, params, used, stored), rest)
+
+
+def _without(mesh: AbstractMesh, axis: str) -> AbstractMesh:
+    sizes = {**mesh.shape, axis: 1}
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
 
 
 def _asked_for(model: nnx.Module) -> dict[int, jax.P]:

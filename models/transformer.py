@@ -53,7 +53,7 @@ class Branch(nnx.Module):
         return spmd.shard_to_full(spmd.all_reduce(shares, MODEL), jax.P()) + self.bias[...]
 
     def _share(self, x: jax.Array, *args: Any) -> jax.Array:
-        return self.down(self.mix(self.up(x), *args))
+        return self.down(self.mix(shard_batch(self.up(x), None, MODEL), *args))
 
 
 class Attention(Branch):
