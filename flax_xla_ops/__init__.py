@@ -4,10 +4,28 @@
 ``from flax_xla_ops import nnx`` loads Flax.
 """
 
-from flax_xla_ops import ops, spmd, xla
-from flax_xla_ops._core.allocator import keep_freed_memory
-from flax_xla_ops.rewrite import accelerate
-from flax_xla_ops.xla import *  # noqa: F403
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["accelerate", "keep_freed_memory", "ops", "spmd"]
-__all__ += xla.__all__
+from flax_xla_ops._core.allocator import keep_freed_memory as keep_freed_memory
+
+if TYPE_CHECKING:
+    from flax_xla_ops import ops as ops
+    from flax_xla_ops import spmd as spmd
+    from flax_xla_ops.rewrite import accelerate as accelerate
+    from flax_xla_ops.xla import *  # noqa: F403
+else:
+    # Names load when first used, so that the command line answers without waiting for JAX.
+    def __getattr__(name: str) -> Any:
+        if name in ("ops", "spmd", "xla"):
+            return import_module(f"{__name__}.{name}")
+        if name == "accelerate":
+            return import_module(f"{__name__}.rewrite").accelerate
+        if name == "__all__":
+            return ["accelerate", "keep_freed_memory", "ops", "spmd", *__getattr__("xla").__all__]
+        if name.startswith(("xla_", "Xla", "Bounded")) and name in __getattr__("__all__"):
+            return getattr(__getattr__("xla"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

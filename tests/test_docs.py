@@ -30,7 +30,8 @@ PAGES = [
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_docstring(example):
-    example.globs = {"jax": jax, "jnp": jnp, "nnx": nnx, **vars(flax_xla_ops)}
+    example.globs = {name: getattr(flax_xla_ops, name) for name in flax_xla_ops.__all__}
+    example.globs |= {"jax": jax, "jnp": jnp, "nnx": nnx}
     assert doctest.DocTestRunner().run(example).failed == 0
 
 

@@ -34,7 +34,8 @@ def python(site, folder, code, *arguments):
     return subprocess.run(
         [sys.executable, "-c", check + code, *arguments],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(site), "JAX_PLATFORMS": "cpu"},
+        env=os.environ
+        | {"PYTHONPATH": str(site), "JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(site.parent)},
         capture_output=True,
         text=True,
     )
@@ -57,10 +58,9 @@ def test_wheel_holds_every_file_under_one_package(site):
 
 
 def test_import_loads_no_framework(site, tmp_path):
-    result = python(
-        site, tmp_path, "import sys; print({'flax', 'keras', 'optax'} & set(sys.modules))"
-    )
-    assert result.stdout == "set()\n"
+    loaded = "print(sorted({'flax', 'jax', 'keras', 'optax'} & set(sys.modules)))"
+    steps = ["import sys, flax_xla_ops.training.cli", loaded, "from flax_xla_ops import *", loaded]
+    assert python(site, tmp_path, "; ".join(steps)).stdout == "[]\n['jax']\n"
 
 
 def test_default_run_on_four_devices_reaches_85_percent(site, tmp_path):
@@ -85,8 +85,9 @@ def test_default_run_on_four_devices_reaches_85_percent(site, tmp_path):
         ("--devices 0", "--devices: '0' is not an integer from 1 to 64"),
         ("--steps ten", "--steps: 'ten' is not an integer"),
         ("--layers fast", "--layers: invalid choice: 'fast'"),
-        ("--devices 4 --batch-size 6", "batch_size is 6, which the mesh data=4 cannot split"),
-        ("--out taken", "out is 'taken', where no folder can be made"),
+        ("--set width", "'width' is not KEY=JSON"),
+        ("--processes 2", "Several hosts need --coordinator"),
+        ("--out taken --set blocks=[]", "out is 'taken', where no folder can be made"),
     ],
 )
 def test_mistakes_get_one_line(site, tmp_path, arguments, message):

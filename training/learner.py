@@ -1,4 +1,4 @@
-"""A classifier's compiled training and evaluation steps, on the mesh in force."""
+"""A model's state on the mesh in force, and the compiled step that updates it."""
 
 from typing import Any, NamedTuple
 
@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from flax_xla_ops import spmd
-from flax_xla_ops.training.data.examples import Examples
-
-DATA, MODEL = "data", "model"
-"""The mesh axes that split the batch, and each parameter's features."""
+from flax_xla_ops.training.placement import shardings_for
+from flax_xla_ops.training.scoring import in_mode, totals
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
+    """All that a step changes."""
+
     params: Any
     rest: Any
     """Batch statistics and random streams."""
@@ -22,69 +21,65 @@ class _State(NamedTuple):
 
 
 class Learner:
-    """Holds a model's state on the devices while it trains."""
+    """Trains a copy of a model's state, which ``model`` puts together again."""
 
-    def __init__(self, model: nnx.Module, optimizer: optax.GradientTransformation) -> None:
-        self._optimizer = optimizer
-        self._training = nnx.graphdef(_in_mode(model, training=True))
-        self._evaluating = nnx.graphdef(_in_mode(model, training=False))
-        start = jax.jit(lambda params, rest: _placed(_State(params, rest, optimizer.init(params))))
-        self._state = start(*nnx.state(model, nnx.Param, ...))
-        self._step = jax.jit(self._updated, donate_argnums=0)
-        self._count = jax.jit(self._count_correct)
+    def __init__(
+        self, model: nnx.Module, optimizer: optax.GradientTransformation, accumulate: int
+    ) -> None:
+        self._optimizer, self._accumulate = optimizer, accumulate
+        self._graph, *own = nnx.split(in_mode(model, training=True), nnx.Param, ...)
 
-    def step(self, images: Any, labels: Any) -> dict[str, jax.Array]:
+        def started(params: Any, rest: Any) -> State:
+            # Strong types, or the step would compile again once it has written each array.
+            params, rest = jax.tree.map(lambda x: x.astype(x.dtype), (params, rest))
+            return State(params, rest, optimizer.init(params))
+
+        shardings = shardings_for(model, jax.eval_shape(started, *own))
+        placed = jax.device_put(tuple(own), shardings[:2])
+        self.state = jax.jit(started, out_shardings=shardings)(*placed)
+        self._step = jax.jit(self._updated, donate_argnums=0, out_shardings=(shardings, jax.P()))
+
+    @property
+    def model(self) -> nnx.Module:
+        """Valid until the next step."""
+        return nnx.merge(self._graph, self.state.params, self.state.rest)
+
+    def step(self, inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
         """Starts one update, and returns the batch's loss and accuracy without waiting."""
-        self._state, metrics = self._step(self._state, *_split_batch(images, labels))
+        self.state, metrics = self._step(self.state, inputs, targets)
         return metrics
 
-    def accuracy(self, examples: Examples, batch_size: int) -> float:
-        """The share of ``examples`` that the model gets right."""
-        batches = examples.each_once(batch_size)
-        return sum(int(self._count(self._state, *_split_batch(*b))) for b in batches) / len(
-            examples
-        )
+    def is_finite(self) -> bool:
+        """Whether the parameters are."""
+        return bool(_all_finite(self.state.params))
 
-    def copy_into(self, model: nnx.Module) -> None:
-        nnx.update(model, self._state.params, self._state.rest)
+    def _updated(self, state: State, inputs: jax.Array, targets: jax.Array) -> tuple[State, Any]:
+        def loss_of(params: Any, rest: Any, batch: Any) -> tuple[jax.Array, Any]:
+            model = nnx.merge(self._graph, params, rest, copy=True)
+            sums = totals(model, *batch)
+            return sums["loss"] / count, (nnx.state(model, nnx.Not(nnx.Param)), sums)
 
-    def _updated(self, state: _State, images: jax.Array, labels: jax.Array) -> tuple[_State, Any]:
-        def loss_of(params: Any) -> tuple[jax.Array, Any]:
-            model = nnx.merge(self._training, params, state.rest, copy=True)
-            logits = model(_scaled(images))
-            loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-            metrics = {"loss": loss, "accuracy": jnp.mean(logits.argmax(-1) == labels)}
-            return loss, (nnx.state(model, nnx.Not(nnx.Param)), metrics)
+        def add_part(carry: Any, batch: Any) -> tuple[Any, Any]:
+            grads, (rest, sums) = gradient(state.params, carry[1], batch)
+            return (jax.tree.map(jnp.add, carry[0], grads), rest), sums
 
-        grads, (rest, metrics) = jax.grad(loss_of, has_aux=True)(state.params)
+        count, gradient = jnp.maximum((targets >= 0).sum(), 1), jax.grad(loss_of, has_aux=True)
+        if self._accumulate == 1:
+            grads, (rest, sums) = gradient(state.params, state.rest, (inputs, targets))
+        else:
+            start = jax.tree.map(jnp.zeros_like, state.params), state.rest
+            (grads, rest), sums = jax.lax.scan(
+                add_part, start, (*map(self._dealt, (inputs, targets)),)
+            )
         updates, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
-        return _placed(_State(optax.apply_updates(state.params, updates), rest, optimizer)), metrics
+        metrics = {name: total.sum() / count for name, total in sums.items() if name != "count"}
+        return State(optax.apply_updates(state.params, updates), rest, optimizer), metrics
 
-    def _count_correct(self, state: _State, images: jax.Array, labels: jax.Array) -> jax.Array:
-        model = nnx.merge(self._evaluating, state.params, state.rest, copy=True)
-        return jnp.sum(model(_scaled(images)).argmax(-1) == labels)
-
-
-def _in_mode(model: nnx.Module, *, training: bool) -> nnx.Module:
-    copy = nnx.clone(model)
-    (copy.train if training else copy.eval)()
-    return copy
+    def _dealt(self, x: jax.Array) -> jax.Array:
+        """Every n-th row makes a part, so that each is spread over the devices as the batch is."""
+        return x.reshape(-1, self._accumulate, *x.shape[1:]).swapaxes(0, 1)
 
 
-def _scaled(images: jax.Array) -> jax.Array:
-    return images.astype("float32") / 127.5 - 1
-
-
-def _split_batch(*arrays: Any) -> tuple[jax.Array, ...]:
-    return jax.device_put(arrays, jax.P(DATA))
-
-
-def _placed(state: _State) -> _State:
-    """Splits each array's last dimension over ``MODEL``, where that is even."""
-    ways = jax.sharding.get_abstract_mesh().shape.get(MODEL, 1)
-
-    def place(x: jax.Array) -> jax.Array:
-        splits = ways > 1 and x.ndim > 0 and x.shape[-1] % ways == 0
-        return spmd.shard(x, jax.P(*[None] * (x.ndim - 1), MODEL) if splits else jax.P())
-
-    return jax.tree.map(place, state)
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()

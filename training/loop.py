@@ -1,26 +1,34 @@
 """``train``: the loop behind the command line."""
 
-import itertools
 import math
-import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import jax
 import optax
 from flax import nnx
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from tqdm.auto import tqdm
 
 from flax_xla_ops import spmd
 from flax_xla_ops.spmd.meshes import describe
+from flax_xla_ops.training.checkpoints import Checkpoints
 from flax_xla_ops.training.data import Dataset
-from flax_xla_ops.training.learner import DATA, MODEL, Learner
+from flax_xla_ops.training.data.fingerprints import digest
+from flax_xla_ops.training.folders import FORMAT, claimed
+from flax_xla_ops.training.learner import Learner
+from flax_xla_ops.training.names import by_name
+from flax_xla_ops.training.optimizers import adamw
 from flax_xla_ops.training.options import Options
-from flax_xla_ops.training.records import Record, plot_curves, recording
-
-_EVALUATIONS = 5
-_BAR = "{percentage:3.0f}% |{bar}| step {n}/{total}{postfix}, {remaining} left"
+from flax_xla_ops.training.placement import Feeder, batch_ways
+from flax_xla_ops.training.progress import Progress, say
+from flax_xla_ops.training.records import Metrics, Record, plot_curves
+from flax_xla_ops.training.scoring import check_fits, evaluate
+from flax_xla_ops.training.signals import deferred_signals, exit_for
 
 
 def train(
@@ -30,72 +38,128 @@ def train(
     options: Options | None = None,
     *,
     mesh: Mesh | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    about: Mapping[str, Any] | None = None,
+    files: Mapping[str, Path] | None = None,
 ) -> list[Record]:
-    """Trains a classifier in place with AdamW, and records the run in ``out``.
+    """Trains any NNX model in place, by cross-entropy. The same call again resumes.
+
+    Ctrl-C and SIGTERM save first. With several processes, each makes this call, and ``out`` is a
+    folder that they share.
 
     Args:
-        model: Maps images, scaled to [-1, 1], to logits.
+        model: Maps images scaled to [-1, 1], or tokens, to logits.
         dataset: What to train and test on.
-        out: The folder for ``metrics.jsonl`` and ``curves.png``. It must not hold a run.
+        out: The run's folder.
         options: The schedule and the batch size.
-        mesh: Auto axes: ``data`` splits the batch, ``model`` the features. The default
-            splits the batch over every device.
+        mesh: Auto axes. ``data`` and ``fsdp`` split the batch, and ``models.param_specs`` lays out
+            the parameters. The default is the mesh in force, or else ``data`` over every device.
+        optimizer: Takes the place of the AdamW that ``options`` describe.
+        about: JSON that is kept in ``run.json``. A run resumes only if it is the same, so put the
+            settings of your model and optimiser here.
+        files: Copied into ``out``, by their new names.
 
     Returns:
         What ``metrics.jsonl`` holds: one record for each step.
 
     Raises:
+        ValueError: If ``out`` holds a run with other settings or data.
+        OSError: If another run is using ``out``, or the disk is full.
         FloatingPointError: If the loss stops being finite.
     """
-    options = options or Options()
-    mesh = spmd.make_mesh(data=-1) if mesh is None else mesh
-    _check_mesh(mesh, options.batch_size)
-    if DATA not in mesh.axis_names:
-        mesh = Mesh(mesh.devices[None], (DATA, *mesh.axis_names))
-    schedule = optax.warmup_cosine_decay_schedule(
-        0.0, options.learning_rate, options.steps // 10, options.steps
+    options, folder, first = options or Options(), Path(out), jax.process_index() == 0
+    with jax.set_mesh(mesh := mesh or _default_mesh()), ExitStack() as stack:
+        _check_mesh(mesh, options)
+        shapes = [(name, jax.numpy.shape(x)) for name, x in by_name(nnx.state(model)).items()]
+        settings = {
+            "format": FORMAT,
+            "options": asdict(options),
+            "about": dict(about or {}),
+            "data_fingerprint": dataset.fingerprint,
+            "shapes_fingerprint": digest(sorted(shapes)),
+        }
+        if first:
+            stack.enter_context(claimed(folder, settings, files or {}))
+        with jax.set_mesh(None):
+            multihost_utils.sync_global_devices("claimed")
+        saved = stack.enter_context(closing(Checkpoints(folder, writing=True)))
+        check_fits(model, dataset, options.batch_size // options.accumulate)
+        learner = Learner(model, optimizer or adamw(options), options.accumulate)
+        if saved.step:
+            learner.state = saved.restore(learner.state)
+        metrics = Metrics(folder, saved.step, writes=first)
+        if saved.step < options.steps:
+            verb = f"Resuming after step {saved.step}" if saved.step else "Compiling"
+            say(f"{verb} on the mesh {describe(mesh.shape)}.")
+            _run(learner, dataset, options, saved, metrics, settings)
+        else:
+            say(f"The run in {folder} has already finished.")
+        nnx.update(model, learner.state.params, learner.state.rest)
+        if first and metrics.records:
+            plot_curves(metrics.records, folder)
+    return metrics.records
+
+
+def _run(
+    learner: Learner,
+    dataset: Dataset,
+    options: Options,
+    saved: Checkpoints,
+    metrics: Metrics,
+    settings: dict[str, Any],
+) -> None:
+    feed, start = Feeder(options.batch_size), saved.step
+    order: dict[str, Any] = {"seed": options.seed, "start": start, "augment": options.augment}
+    with (
+        closing(dataset.train.batches(feed.size, rows=feed.rows, **order)) as batches,
+        closing(Progress(options)) as progress,
+        deferred_signals() as signalled,
+    ):
+        batch = feed(next(batches))
+        for step in range(start + 1, options.steps + 1):
+            pending = learner.step(*batch)
+            if step < options.steps:  # while the devices work
+                batch = feed(progress.next_of(batches))
+            record = {"step": step} | {name: pending[name].item() for name in sorted(pending)[::-1]}
+            if options.tests_at(step):
+                tested = evaluate(learner.model, dataset.test, feed.size // options.accumulate)
+                record |= {f"test_{name}": value for name, value in tested.items()}
+
+            stop = signalled()
+            saving = bool(stop) or step % options.checkpoint_every == 0 or step == options.steps
+            if not all(map(math.isfinite, record.values())) or (saving and not learner.is_finite()):
+                raise _diverged(record, saved.step)
+            metrics.add(record, durably=saving)
+            progress.show(record)
+            if saving:
+                saved.save(step, learner.state, settings)
+            if stop:
+                say(f"Saved step {step}. Run the same again to resume.")
+                raise exit_for(stop)
+
+
+def _diverged(record: Record, kept: int) -> FloatingPointError:
+    wrong = [f"The {name} is {value}" for name, value in record.items() if not math.isfinite(value)]
+    left = f"The checkpoint of step {kept} is intact. " if kept else ""
+    return FloatingPointError(
+        f"{(wrong or ['A parameter is not finite'])[0]} at step {record['step']}. {left}"
+        "Lower the learning rate, and train in a new folder."
     )
-    batches = dataset.train.shuffled_batches(options.batch_size, options.seed)
-    tested = {math.ceil(options.steps * (i + 1) / _EVALUATIONS) for i in range(_EVALUATIONS)}
-    history = []
-
-    with recording(Path(out)) as write, jax.set_mesh(mesh):
-        tqdm.write(f"Compiling for the mesh {describe(mesh.shape)}.")
-        learner = Learner(model, optax.adamw(schedule, weight_decay=0.05))
-        # The first step compiles. Taking it early keeps that out of the bar's speed.
-        pending = (learner.step(*next(batches)) for _ in range(options.steps))
-        updates = itertools.chain([next(pending)], pending)
-        started = time.perf_counter()
-        with tqdm(updates, total=options.steps, bar_format=_BAR, mininterval=0.5) as bar:
-            for step, metrics in enumerate(bar, 1):
-                record = {"step": step} | {
-                    name: float(metrics[name]) for name in ("loss", "accuracy")
-                }
-                if not math.isfinite(record["loss"]):
-                    raise FloatingPointError(
-                        f"The loss is {record['loss']} at step {step}. Lower learning_rate, "
-                        f"which is {options.learning_rate}."
-                    )
-                if step in tested:
-                    record["test_accuracy"] = learner.accuracy(dataset.test, options.batch_size)
-                write(record)
-                history.append(record)
-                speed = step * options.batch_size / (time.perf_counter() - started)
-                bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed:,.0f} examples/s", False)
-        learner.copy_into(model)
-    plot_curves(history, Path(out))
-    return history
 
 
-def _check_mesh(mesh: Mesh, batch_size: int) -> None:
-    described = describe(mesh.shape)
-    if not set(mesh.axis_names) <= {DATA, MODEL} or set(mesh.auto_axes) != set(mesh.axis_names):
+def _default_mesh() -> Mesh:
+    current = jax.sharding.get_mesh()
+    return spmd.make_mesh(data=-1) if current.empty else current
+
+
+def _check_mesh(mesh: Mesh, options: Options) -> None:
+    if mesh.explicit_axes:
         raise ValueError(
-            f"mesh is {described}. Use Auto axes named {DATA!r}, which splits the batch, "
-            f"or {MODEL!r}, which splits the features."
+            f"The mesh axes {mesh.explicit_axes} are Explicit. Use spmd.make_mesh's Auto ones."
         )
-    if batch_size % (ways := mesh.shape.get(DATA, 1)):
+    if options.batch_size % (parts := batch_ways() * options.accumulate):
+        turns = f" in {options.accumulate} turns" if options.accumulate > 1 else ""
         raise ValueError(
-            f"batch_size is {batch_size}, which the mesh {described} cannot split evenly. "
-            f"Pass a multiple of {ways}."
+            f"batch_size is {options.batch_size}, which the mesh {describe(mesh.shape)} cannot "
+            f"split evenly{turns}. Pass a multiple of {parts}."
         )

@@ -1,24 +1,60 @@
-"""What a run can be told."""
+"""What a run can be told. The command line reads this before JAX loads."""
 
+import math
 from dataclasses import dataclass
 
-from flax_xla_ops._core.arguments import integer
+SCHEDULES = ("cosine", "linear", "constant")
 
 
 @dataclass(frozen=True)
 class Options:
-    """The defaults suit the Fashion-MNIST sample."""
+    """How to train. The defaults suit a MobileNet on the Fashion-MNIST sample.
+
+    Attributes:
+        steps: Updates.
+        batch_size: Examples in each update, over all devices.
+        accumulate: Cuts each batch into this many parts, which run in turn to save memory.
+        learning_rate: AdamW's peak, after a linear warm-up over a tenth of the steps.
+        schedule: How it falls from there: ``"cosine"``, ``"linear"`` or ``"constant"``.
+        weight_decay: Of kernels and embeddings, but not of biases and scales.
+        augment: Any of ``"flip"`` and ``"shift"``, for images.
+        seed: Draws the order of examples and their augmentation.
+        evaluations: How often to test along the way. The last step is one of them.
+        checkpoint_every: Steps between checkpoints. It alone may change when a run resumes.
+    """
 
     steps: int = 400
     batch_size: int = 64
+    accumulate: int = 1
     learning_rate: float = 0.02
-    """The peak, between a linear warm-up and a cosine decay."""
+    schedule: str = "cosine"
+    weight_decay: float = 0.05
+    augment: tuple[str, ...] = ()
     seed: int = 0
-    """Orders the examples."""
+    evaluations: int = 5
+    checkpoint_every: int = 500
 
     def __post_init__(self) -> None:
-        integer("steps", self.steps)
-        integer("batch_size", self.batch_size)
-        integer("seed", self.seed, least=0)
-        if not 0 < self.learning_rate < float("inf"):
+        counts = ("steps", "batch_size", "accumulate", "evaluations", "checkpoint_every")
+        for name, least in (dict.fromkeys(counts, 1) | {"seed": 0}).items():
+            value = getattr(self, name)
+            if not hasattr(value, "__index__") or value < least:
+                raise ValueError(f"{name} is {value!r}. Pass an integer of at least {least}.")
+            object.__setattr__(self, name, int(value))
+        if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning_rate is {self.learning_rate}. Pass a positive number.")
+        if not 0 <= self.weight_decay < math.inf:
+            raise ValueError(f"weight_decay is {self.weight_decay}. Pass 0 or more.")
+        if self.schedule not in SCHEDULES:
+            raise ValueError(f"schedule is {self.schedule!r}. Pass one of {SCHEDULES}.")
+        if self.batch_size % self.accumulate:
+            raise ValueError(
+                f"accumulate is {self.accumulate}, which does not divide the batch_size of "
+                f"{self.batch_size}. Pass a divisor of it."
+            )
+        names = [self.augment] if isinstance(self.augment, str) else self.augment
+        object.__setattr__(self, "augment", tuple(sorted(set(names))))
+
+    def tests_at(self, step: int) -> bool:
+        """Whether the model is evaluated after ``step``."""
+        return step * self.evaluations // self.steps > (step - 1) * self.evaluations // self.steps

@@ -1,55 +1,69 @@
-"""What a run leaves in its folder: ``metrics.jsonl`` and ``curves.png``."""
+"""``metrics.jsonl``, and ``curves.png`` drawn from it."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeAlias
 
-from matplotlib.figure import Figure
+from flax_xla_ops.training.folders import CURVES, METRICS
 
 Record: TypeAlias = dict[str, float]
-METRICS, CURVES = "metrics.jsonl", "curves.png"
 
 
-@contextmanager
-def recording(folder: Path) -> Iterator[Callable[[Record], None]]:
-    """Yields a function that appends one line of metrics. An earlier run is never touched."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OSError(
-            f"out is {str(folder)!r}, where no folder can be made ({error.strerror}). "
-            "Choose another path."
-        ) from error
-    path = folder / METRICS
-    try:
-        file = path.open("x", encoding="utf-8", buffering=1)
-    except FileExistsError:
-        raise FileExistsError(
-            f"out is {str(folder)!r}, which already holds a run. Choose another folder."
-        ) from None
-    try:
-        with file:
-            yield lambda record: print(json.dumps(record), file=file)
-    finally:
-        if path.stat().st_size == 0:  # a run that never began should not claim the folder
-            path.unlink()
+class Metrics:
+    """One record for each step, from those up to ``step`` that the folder holds.
+
+    Later ones are from steps that will be taken again. Only the process that ``writes`` drops them.
+    """
+
+    def __init__(self, folder: Path, step: int, *, writes: bool) -> None:
+        self._path, self._writes = folder / METRICS, writes
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
+        whole = takewhile(lambda line: line.endswith(b"\n"), lines[:step])
+        self.records: list[Record] = list(
+            takewhile(lambda r: r["step"] <= step, map(json.loads, whole))
+        )
+        self._size = sum(map(len, lines[: len(self.records)]))
+        if writes and lines:
+            os.truncate(self._path, self._size)
+
+    def add(self, record: Record, *, durably: bool) -> None:
+        """``durably`` waits for the disk, so that no checkpoint gets ahead of its records."""
+        self.records.append(record)
+        if not self._writes:
+            return
+        line = json.dumps(record).encode() + b"\n"
+        try:
+            with self._path.open("ab") as file:
+                file.write(line)
+                if durably:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except OSError as error:
+            if self._path.exists():
+                os.truncate(self._path, self._size)
+            raise OSError(
+                f"Step {record['step']} could not be written to {self._path}: {error.strerror}. "
+                "Make room there, and run the same again to resume from the last checkpoint."
+            ) from error
+        self._size += len(line)
 
 
 def plot_curves(history: Sequence[Record], folder: Path) -> None:
-    """Draws the loss and the accuracies against the step."""
+    """Draws the loss and the accuracy against the step."""
+    from matplotlib.figure import Figure  # a second that a refused run need not wait for
 
     def series(name: str) -> tuple[list[float], list[float]]:
         records = [record for record in history if name in record]
         return [record["step"] for record in records], [record[name] for record in records]
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    loss, accuracy = figure.subplots(1, 2)
-    loss.plot(*series("loss"), linewidth=0.8)
-    loss.set(xlabel="step", title="Training loss", ylim=(0, None))
-    accuracy.plot(*series("accuracy"), linewidth=0.8, alpha=0.5, label="training batch")
-    accuracy.plot(*series("test_accuracy"), "o-", label="test set")
-    accuracy.set(xlabel="step", title="Accuracy", ylim=(0, 1.02))
-    accuracy.legend(loc="lower right")
+    names = [name for name in ("loss", "accuracy") if series(name)[0]]
+    figure = Figure(figsize=(5 * len(names), 3.8), layout="constrained")
+    for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+        axes.plot(*series(name), linewidth=0.8, alpha=0.5, label="training batch")
+        axes.plot(*series(f"test_{name}"), "o-", label="test set")
+        axes.set(xlabel="step", title=name.capitalize(), ylim=(0, None if name == "loss" else 1.02))
+        axes.legend()
     figure.savefig(folder / CURVES, dpi=120)
