@@ -24,7 +24,7 @@ from flax_xla_ops.models.partitioning import (
     splitting,
     ways,
 )
-from flax_xla_ops.models.transformer import INITIAL_STD, NORM_EPSILON, Block
+from flax_xla_ops.models.transformer import NORM_EPSILON, Block, initializer
 
 
 class GPT(nnx.Module):
@@ -77,7 +77,7 @@ class GPT(nnx.Module):
             gain = (2 * depth) ** -0.5  # keeps the sum of all branches at one branch's scale
             return Block(width, heads, gain=gain, dtype=dtype, layers=layers, rngs=nnx.Rngs(key))
 
-        small = nnx.initializers.normal(INITIAL_STD)
+        small = initializer(width)
         self.tokens = layers.Embed(vocabulary, width, embedding_init=small, rngs=rngs)
         self.positions = layers.Embed(context, width, embedding_init=small, rngs=rngs)
         self.blocks = jax.vmap(block)(jax.random.split(rngs.params(), depth))

@@ -125,8 +125,9 @@ def gathered(module: Module) -> Module:
     if not splitting(mesh, FSDP):
         return module
     stored, used = (param_specs(module, each) for each in (mesh, _without(mesh, FSDP)))
-    graph, params, rest = nnx.split(module, nnx.Param, ...)
-    return nnx.merge(graph, jax.tree.map(spmd.shard, params, used, stored), rest)
+    copy = nnx.clone(module)
+    nnx.update(copy, jax.tree.map(spmd.shard, nnx.state(copy, nnx.Param), used, stored))
+    return copy
 
 
 def _without(mesh: AbstractMesh, axis: str) -> AbstractMesh:

@@ -102,7 +102,7 @@ def _need(package: str) -> None:
 
 
 def _file(source: str, name: str) -> Path:
-    if (folder := Path(source)).is_dir():
+    if (folder := Path(source).expanduser()).is_dir():
         if not (folder / name).is_file():
             raise FileNotFoundError(f"The folder {source} has no {name}.")
         return folder / name

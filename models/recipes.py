@@ -36,5 +36,5 @@ MODELS: dict[str, Recipe] = {
     "resnext": Recipe(_resnext, "classify", 1e-2),
     "convnext": Recipe(ConvNeXt, "classify", 3e-3),
     "unet": Recipe(UNet, "segment", 1e-2),
-    "gpt": Recipe(GPT, "text", 3e-3),
+    "gpt": Recipe(GPT, "text", 5e-3),
 }

@@ -117,7 +117,7 @@ class ResNet(nnx.Module):
         inputs = stem
         for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
             inner = None if bottlenecks is None else bottlenecks[stage]
-            block = partial(ResidualBlock, bottleneck=inner, groups=groups, **shared)
+            block: Any = partial(ResidualBlock, bottleneck=inner, groups=groups, **shared)
             first = block(inputs, width, stride=2 if stage else 1)
             rest = [block(width, width, stride=1) for _ in range(depth - 1)]
             steps.append(nnx.Sequential(first, *rest))

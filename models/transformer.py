@@ -10,8 +10,12 @@ import jax.numpy as jnp
 from flax_xla_ops import nnx, spmd
 from flax_xla_ops.models.partitioning import MODEL, shard_batch, splitting
 
-INITIAL_STD = 0.02
 NORM_EPSILON = 1e-5
+
+
+def initializer(width: int, gain: float = 1.0) -> nnx.Initializer:
+    """GPT-2's 0.02 at its width of 768, scaled to others. Unscaled, a narrow model stalls."""
+    return nnx.initializers.normal(gain * 0.02 * (768 / width) ** 0.5)
 
 
 def causal_attention(
@@ -32,7 +36,7 @@ class Branch(nnx.Module):
     def __init__(
         self, width: int, raised: int, mixed: int, gain: float, layers: ModuleType, **shared: Any
     ) -> None:
-        up, down = (nnx.initializers.normal(INITIAL_STD * scale) for scale in (1, gain))
+        up, down = initializer(width), initializer(width, gain)
         self.up = layers.Linear(width, raised, kernel_init=up, **shared)
         self.down = layers.Linear(mixed, width, kernel_init=down, use_bias=False, **shared)
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))  # added once, after the sum

@@ -300,7 +300,7 @@ PROMPTS, NEW = [[3], [1, 4, 1, 5, 2], [0, 2, 0], [5, 5]], 7
 def writer():
     """Large weights, so that every token and place sways the next."""
     params, rest = nnx.split_state(initial_state("gpt"), nnx.Param, ...)
-    noisy = jax.tree.map(lambda x: 30 * np.asarray(x) if np.std(x) > 0 else x, params)
+    noisy = jax.tree.map(lambda x: 4 * np.asarray(x) if np.std(x) > 0 else x, params)
     return nnx.merge_state(noisy, rest)
 
 
