@@ -1,8 +1,6 @@
 """Times stock training steps, the same under ``accelerate``, and the same on our layers."""
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -15,13 +13,13 @@ from flax.training.train_state import TrainState
 
 import flax_xla_ops.nnx
 from benchmarks.networks import CLASSES, Network
+from benchmarks.timing import medians
 from flax_xla_ops import accelerate, ops
 
 Step = Callable[[], Any]
 """Trains for one step, and returns what to wait for."""
 
 _FAMILIES = ("mobilenet", "resnet", "resnext", "convnext", "encoder-decoder")
-_LEAST_ROUNDS = 5
 _OUR_LAYERS = {
     name: getattr(flax_xla_ops.nnx, name) for name in ("Conv", "ConvTranspose", "max_pool")
 }
@@ -108,22 +106,6 @@ def cases(seed: int) -> Iterator[tuple[str, Callable[..., Step]]]:
     yield name, partial(linen_step, network)
 
 
-def medians(steps: list[Step], seconds: float) -> list[float]:
-    """Each step's median time, from alternating calls over ``seconds``."""
-    for step in steps * 2:
-        jax.block_until_ready(step())
-    samples: list[list[float]] = [[] for _ in steps]
-    deadline = time.perf_counter() + seconds
-    while len(samples[0]) < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        stock, *others = zip(steps, samples, strict=True)
-        # The step that follows stock's finds colder caches, so the others take turns at it.
-        for step, times in stock, *others[:: 1 if len(samples[0]) % 2 else -1]:
-            start = time.perf_counter()
-            jax.block_until_ready(step())
-            times.append(time.perf_counter() - start)
-    return list(map(statistics.median, samples))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerated", description=__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
@@ -138,7 +120,8 @@ def main() -> None:
         if options.only not in name:
             continue
         steps = [build(False, lambda f: f), build(False, accelerate), build(True, lambda f: f)]
-        stock, fast, ours = (1e3 * seconds for seconds in medians(steps, options.seconds))
+        runs = [lambda step=step: jax.block_until_ready(step()) for step in steps]
+        stock, fast, ours = (1e3 * seconds for seconds in medians(runs, options.seconds))
         print(
             f"| {name} | {stock:.1f} | {fast:.1f} | {ours:.1f} "
             f"| {stock / fast:.2f}x | {fast / ours - 1:+.0%} |",

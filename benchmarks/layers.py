@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from flax import nnx
 
-from benchmarks.timing import Workload
+from benchmarks.timing import Case, Setting
 from flax_xla_ops import spmd
 
-MakeLayer = Callable[[ModuleType, int], Any]
-"""Given a library and the input's features, returns a layer."""
+MakeLayer = Callable[[ModuleType, int, str], Any]
+"""Given a library, the input's features and a dtype, returns a layer."""
 
 
 def conv(
@@ -25,23 +25,32 @@ def conv(
     transposed: bool = False,
     **options: Any,
 ) -> MakeLayer:
-    def make(nn: ModuleType, inputs: int) -> Any:
+    def make(nn: ModuleType, inputs: int, dtype: str) -> Any:
         groups = {"feature_group_count": inputs // group_width} if group_width else {}
         kind = nn.ConvTranspose if transposed else nn.Conv
-        return kind(inputs, outputs(inputs), window, stride, rngs=nnx.Rngs(0), **groups, **options)
+        return kind(
+            inputs,
+            outputs(inputs),
+            window,
+            stride,
+            dtype=dtype,
+            rngs=nnx.Rngs(0),
+            **groups,
+            **options,
+        )
 
     return make
 
 
 def pool(name: str, window: int, stride: int, padding: str = "VALID") -> MakeLayer:
-    def make(nn: ModuleType, _: int) -> Any:
+    def make(nn: ModuleType, *_: Any) -> Any:
         sizes = {"window_shape": (window, window), "strides": (stride, stride)}
-        return nnx.Sequential(partial(getattr(nn, name), padding=padding, **sizes))
+        return nn.Sequential(partial(getattr(nn, name), padding=padding, **sizes))
 
     return make
 
 
-def cases(seed: int) -> Iterator[tuple[str, tuple[int, ...], MakeLayer]]:
+def drawn(seed: int) -> Iterator[tuple[str, tuple[int, ...], MakeLayer]]:
     pick = random.Random(seed).choice
 
     def image(sides: tuple[int, ...], features: tuple[int, ...]) -> tuple[int, ...]:
@@ -84,18 +93,27 @@ def cases(seed: int) -> Iterator[tuple[str, tuple[int, ...], MakeLayer]]:
     yield "avg pool 2x2/2", large(), pool("avg_pool", 2, 2)
     yield "avg pool 3x3", large(), pool("avg_pool", 3, 1, "SAME")
     yield "avg pool, global", (16, 14, 14, 512), pool("avg_pool", 14, 1)
-    yield "batch norm", large(), lambda nn, features: nn.BatchNorm(features, rngs=nnx.Rngs(0))
+    yield "batch norm", large(), lambda nn, n, dtype: nn.BatchNorm(n, dtype=dtype, rngs=nnx.Rngs(0))
 
 
-def workloads(seed: int, *, backward: bool) -> Iterator[tuple[str, Workload]]:
-    for name, shape, make in cases(seed):
-        yield f"{name} {shape}", partial(_layer_pass, make, shape, backward)
+def cases(setting: Setting, *, backward: bool) -> Iterator[Case]:
+    for name, (batch, *rest), make in drawn(setting.seed):
+        given = make, (setting.batch or batch, *rest), setting.dtype, backward
+        yield Case(f"{name} {given[1]}", partial(_in_jax, *given), partial(_in_pytorch, *given))
 
 
-def _layer_pass(
-    make: MakeLayer, shape: tuple[int, ...], backward: bool, library: ModuleType
-) -> tuple[Any, tuple[Any, ...]]:
-    graph, params, rest = nnx.split(make(library, shape[-1]), nnx.Param, ...)
+def _in_pytorch(
+    make: MakeLayer, shape: Any, dtype: str, backward: bool, pytorch: Any, wrap: Any
+) -> Any:
+    run = pytorch.both_passes if backward else pytorch.inference
+    x = pytorch.images(shape).to(getattr(pytorch.torch, dtype))
+    return run(make(pytorch, shape[-1], dtype), x, dtype, wrap)
+
+
+def _in_jax(make: MakeLayer, shape: Any, dtype: str, backward: bool, library: ModuleType) -> Any:
+    layer = make(library, shape[-1], dtype)
+    (layer.train if backward else layer.eval)()
+    graph, params, rest = nnx.split(layer, nnx.Param, ...)
 
     def forward(params: Any, x: jax.Array) -> jax.Array:
         return nnx.merge(graph, params, rest, copy=True)(x)
@@ -104,5 +122,5 @@ def _layer_pass(
         y, pull_back = jax.vjp(forward, params, x)
         return y, pull_back(y)
 
-    x = spmd.shard(jax.random.normal(jax.random.key(0), shape), jax.P("data"))
+    x = spmd.shard(jax.random.normal(jax.random.key(0), shape, dtype), jax.P("data"))
     return forward_and_backward if backward else forward, (params, x)

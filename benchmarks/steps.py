@@ -1,6 +1,6 @@
-"""Whole training steps: forward, backward and an Adam update."""
+"""Whole networks: a training step with Adam, or a forward pass in evaluation mode."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -11,33 +11,52 @@ import optax
 from flax import nnx
 
 from benchmarks.networks import CLASSES, FAMILIES, Network
-from benchmarks.timing import Workload
+from benchmarks.timing import Case, Setting
 from flax_xla_ops import spmd
 
 
-def workloads(seed: int) -> Iterator[tuple[str, Workload]]:
-    networks = [Network.draw(family, seed) for family in FAMILIES]
-    wide = replace(Network.draw("mobilenet", seed), batch=4, image=(32, 1024))
-    for network in (*networks, wide):
-        yield str(network), partial(training_step, network)
+def cases(setting: Setting, *, training: bool) -> Iterator[Case]:
+    networks = [Network.draw(family, setting.seed) for family in FAMILIES]
+    wide = replace(Network.draw("mobilenet", setting.seed), batch=4, image=(32, 1024))
+    for drawn in (*networks, wide):
+        given = replace(drawn, batch=setting.batch or drawn.batch), setting.dtype, training
+        yield Case(str(given[0]), partial(_in_jax, *given), partial(_in_pytorch, *given))
 
 
-def training_step(network: Network, library: ModuleType) -> tuple[Any, tuple[Any, ...]]:
-    graph, params, statistics = nnx.split(network.build(library), nnx.Param, ...)
+def training_step(model: nnx.Module, loss_of: Callable[..., Any], *batch: Any) -> tuple[Any, Any]:
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
     optimizer = optax.adam(1e-3)
 
-    def loss(params: Any, statistics: Any, images: jax.Array) -> tuple[jax.Array, Any]:
-        model = nnx.merge(graph, params, statistics, copy=True)
-        logits = model(images)
-        labels = jax.random.randint(jax.random.key(1), logits.shape[:-1], 0, CLASSES)
-        value = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-        return value, nnx.state(model, nnx.BatchStat)
+    def loss(params: Any, rest: Any, batch: Any) -> tuple[jax.Array, Any]:
+        model = nnx.merge(graph, params, rest, copy=True)
+        return loss_of(model, *batch), nnx.state(model, nnx.Not(nnx.Param))
 
-    def step(params: Any, statistics: Any, moments: Any, images: jax.Array) -> Any:
-        grads, statistics = jax.grad(loss, has_aux=True)(params, statistics, images)
+    def step(params: Any, rest: Any, moments: Any, batch: Any) -> Any:
+        grads, rest = jax.grad(loss, has_aux=True)(params, rest, batch)
         updates, moments = optimizer.update(grads, moments)
-        return optax.apply_updates(params, updates), statistics, moments
+        return spmd.shard((optax.apply_updates(params, updates), rest, moments), jax.P())
 
-    shape = (network.batch, *network.image, 3)
+    step.carries = 3
+    return step, (*spmd.shard((params, rest, optimizer.init(params)), jax.P()), batch)
+
+
+def _in_jax(network: Network, dtype: str, training: bool, library: ModuleType) -> tuple[Any, Any]:
+    model, shape = network.build(library, dtype), (network.batch, *network.image, 3)
     images = spmd.shard(jax.random.normal(jax.random.key(0), shape), jax.P("data"))
-    return step, (params, statistics, optimizer.init(params), images)
+    if not training:
+        model.eval()
+        return lambda model, images: model(images), (model, images)
+
+    def loss(model: Any, images: jax.Array, labels: jax.Array) -> jax.Array:
+        logits = model(images).astype("float32")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    positions = nnx.eval_shape(lambda model: model(images), model).shape[:-1]
+    labels = spmd.shard(jax.random.randint(jax.random.key(1), positions, 0, CLASSES), jax.P("data"))
+    return training_step(model, loss, images, labels)
+
+
+def _in_pytorch(network: Network, dtype: str, training: bool, pytorch: Any, wrap: Any) -> Any:
+    images = pytorch.images((network.batch, *network.image, 3))
+    run = pytorch.training if training else pytorch.inference
+    return run(network.build(pytorch), images, dtype, wrap)

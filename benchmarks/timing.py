@@ -1,51 +1,80 @@
-"""Times our version of a function beside stock's."""
+"""Times our version of something beside stock's and PyTorch's."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-import flax.nnx
 import jax
-
-import flax_xla_ops.nnx
 
 Workload = Callable[[ModuleType], tuple[Callable[..., Any], tuple[Any, ...]]]
 """Given a library of layers, returns a function and its arguments."""
 
 _LEAST_ROUNDS = 3
+_TURN_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Measurement:
-    seconds: float
-    compile_seconds: float
-    temporary_bytes: int
+class Setting:
+    """What the command line chose for every case."""
+
+    seed: int
+    dtype: str
+    batch: int | None
 
 
-def compare(workload: Workload, seconds: float) -> tuple[Measurement, Measurement]:
-    """Returns stock's and our median time, from alternating calls over ``seconds``."""
-    contenders = []
-    for library in flax.nnx, flax_xla_ops.nnx:
-        function, arguments = workload(library)
-        jax.block_until_ready(arguments)
+@dataclass(frozen=True)
+class Case:
+    """``pytorch`` takes ``benchmarks.pytorch`` and a compiler, and returns what to time."""
+
+    name: str
+    workload: Workload
+    pytorch: Callable[[ModuleType, Any], Callable[[], Any]] | None = None
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[[], Any]
+    compile_seconds: float = 0.0
+    temporary_bytes: int = 0
+
+
+def prepared(workload: Workload, library: ModuleType, *, eager: bool) -> Contender:
+    """Compiles the workload. If its function ``carries`` some arguments, they are donated."""
+    function, arguments = workload(library)
+    jax.block_until_ready(arguments)
+    carried, state = getattr(function, "carries", 0), list(arguments)
+    seconds, temporaries = 0.0, 0
+    if not eager:
         jax.clear_caches()
         start = time.perf_counter()
-        compiled = jax.jit(function).lower(*arguments).compile()
-        contenders.append((compiled, arguments, time.perf_counter() - start))
-        jax.block_until_ready(compiled(*arguments))
+        function = jax.jit(function, donate_argnums=range(carried)).lower(*arguments).compile()
+        seconds = time.perf_counter() - start
+        temporaries = function.memory_analysis().temp_size_in_bytes
 
-    samples: list[list[float]] = [[], []]
-    deadline = time.perf_counter() + seconds
-    while len(samples[0]) < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        for (compiled, arguments, _), times in zip(contenders, samples, strict=True):
-            start = time.perf_counter()
-            jax.block_until_ready(compiled(*arguments))
-            times.append(time.perf_counter() - start)
-    stock, ours = (
-        Measurement(statistics.median(times), took, compiled.memory_analysis().temp_size_in_bytes)
-        for (compiled, _, took), times in zip(contenders, samples, strict=True)
-    )
-    return stock, ours
+    def run() -> None:
+        results = jax.block_until_ready(function(*state))
+        if carried:
+            state[:carried] = results
+
+    return Contender(run, seconds, temporaries)
+
+
+def medians(runs: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
+    """Each one's median time, from taking turns over ``seconds``."""
+    for run in [*runs] * 2:
+        run()
+    samples: list[list[float]] = [[] for _ in runs]
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
+        # Whichever follows another finds cold caches and its spinning threads, so the order varies.
+        for run, times in list(zip(runs, samples, strict=True))[:: -1 if rounds % 2 else 1]:
+            turn = start = time.perf_counter()
+            while start - turn < _TURN_SECONDS:
+                run()
+                times.append((now := time.perf_counter()) - start)
+                start = now
+        rounds += 1
+    return list(map(statistics.median, samples))

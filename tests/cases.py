@@ -64,6 +64,24 @@ def norm(ours, dims, epsilon):
     return Case(ours, reference, ((4, 8, 4), (4,), (4,)))
 
 
+def causal_attention(x, bias):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", x, jnp.sin(x)) / 2**0.5 + bias
+    weights = jax.nn.softmax(jnp.where(np.tri(130, dtype=bool), scores, -1e9))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, x)
+
+
+def fused_cross_entropy(x, kernel, bias):
+    labels = (x[..., 0] > 0) * 3
+    mean = ops.linear_cross_entropy(x, kernel, labels, bias, reduction="mean")
+    return ops.linear_cross_entropy(x, kernel, labels, bias) + mean
+
+
+def cross_entropy(x, kernel, bias):
+    logs = jax.nn.log_softmax(x @ kernel + bias)
+    losses = -jnp.where(x[..., 0] > 0, logs[..., 3], logs[..., 0])
+    return losses + losses.mean()
+
+
 def rows_of(x):
     return [x[:, i] for i in range(x.shape[1])]
 
@@ -293,6 +311,13 @@ CASES = {
     "while": Case(counted_loop, lambda x, w: reduce(grow, [w] * 7, x), ((4, 4), (4, 4)), True),
     "while_by_example": Case(loop_until_large, bounded_loop, ((4, 4), (4, 4)), True),
     "if": Case(branch, lambda x, w: jnp.where(w[0] > 0, x * w, jnp.sin(x)), ((4, 4), (4,)), True),
+    "attention": Case(
+        lambda x, b: ops.dot_product_attention(x, jnp.sin(x), x, b, is_causal=True),
+        causal_attention,
+        ((4, 130, 2, 2), (2, 1, 130)),
+        True,
+    ),
+    "cross_entropy": Case(fused_cross_entropy, cross_entropy, ((4, 4, 3), (3, 5), (5,)), True),
     "eigh": Case(lower_eig, lower_eig_by_jnp, ((4, 4, 4),)),
     "svd": Case(full_svd, thin_svd_by_jnp, ((4, 4, 2),)),
     "matrix_function": Case(

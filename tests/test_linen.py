@@ -177,7 +177,7 @@ def test_lifted_transformations():
 
 OURS = {name for name in dir(flax.linen) if vars(linen).get(name) is not getattr(flax.linen, name)}
 OURS = {name for name in OURS if not name.startswith("_")}
-ADDED = {"ring", "cache_spec", "lengths"}
+ADDED = {"ring", "cache_spec", "lengths", "quantize"}
 
 
 def test_every_other_name_is_stock():

@@ -278,7 +278,7 @@ def test_signatures_equal_stock(name, method):
         return [
             (p.name, p.kind, p.default)
             for p in signature.parameters.values()
-            if p.name != "lengths"
+            if p.name not in ("lengths", "quantize")
         ]
 
     assert parameters(nnx) == parameters(flax.nnx)

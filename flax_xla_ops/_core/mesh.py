@@ -28,6 +28,12 @@ def mesh_in_force(*operands: Any) -> AbstractMesh:
     return next((found for found in (mesh, *own) if not found.empty), mesh)
 
 
+def is_partitioned(*operands: Any) -> bool:
+    """Whether XLA may split these arrays over several devices."""
+    mesh = mesh_in_force(*operands)
+    return device_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
+
+
 def axis_names(entry: Any) -> tuple[str, ...]:
     """The mesh axes in one entry of a ``PartitionSpec``."""
     if entry is None or entry is jax.P.UNCONSTRAINED:

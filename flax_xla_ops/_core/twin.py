@@ -43,13 +43,18 @@ class Twin:
     calls that share no operand into one.
     """
 
-    def __init__(self, stock: Primitive, algorithm: Algorithm, lanes: Lanes) -> None:
+    def __init__(
+        self, stock: Primitive, algorithm: Algorithm, lanes: Lanes, everywhere: str | None = None
+    ) -> None:
+        """``everywhere`` names an algorithm that changes the result, so every platform runs it."""
         self._stock = stock
-        self.primitive = compiled_primitive(f"tuned_{stock.name}", self._result_type)
+        name = f"{everywhere or 'tuned'}_{stock.name}"
+        self.primitive = compiled_primitive(name, self._result_type)
         self.primitive.multiple_results = several = stock.multiple_results
-        on_cpu = lowering_rule(algorithm, lanes, several)
-        mlir.register_lowering(self.primitive, on_cpu, platform="cpu")
-        mlir.register_lowering(self.primitive, mlir.lower_fun(self._bind_stock, several))
+        ours = lowering_rule(algorithm, lanes, several)
+        mlir.register_lowering(self.primitive, ours, platform="cpu")
+        elsewhere = ours if everywhere else mlir.lower_fun(self._bind_stock, several)
+        mlir.register_lowering(self.primitive, elsewhere)
         ad.primitive_jvps[self.primitive] = self._jvp
         batching.fancy_primitive_batchers[self.primitive] = self._batch
 
@@ -93,8 +98,8 @@ def _symbolic_if_integer(result: jax.Array, tangent: Any) -> Any:
 class BilinearTwin(Twin):
     """The twin of a primitive that is linear in each of its two operands."""
 
-    def __init__(self, stock: Primitive, algorithm: Algorithm, lanes: Lanes) -> None:
-        super().__init__(stock, algorithm, lanes)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         bind = self.primitive.bind
         ad.defjvp(
             self.primitive,

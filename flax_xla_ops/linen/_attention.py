@@ -28,11 +28,13 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
     Attributes:
         ring: Keep a sliding window as long as the cache.
         cache_spec: How ``[*batch, length, heads, depth]`` lies on the mesh.
+        quantize: ``"int8"`` for the four projections, as in ``ops.einsum``.
     """
 
     _: KW_ONLY
     ring: bool = False
     cache_spec: jax.P | None = None
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         default_hooks(self, qkv_dot_general=ops.dot_general, out_dot_general=ops.dot_general)

@@ -12,6 +12,7 @@ from flax_xla_ops._core.dtypes import add_bias
 from flax_xla_ops._core.region import AxisNames, as_names, ways
 from flax_xla_ops._layers.bias import WideProduct
 from flax_xla_ops._layers.embed import looked_up
+from flax_xla_ops._layers.products import product_for
 from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
 from flax_xla_ops.spmd.randomness import mask_axes
 from flax_xla_ops.spmd.tensor_parallel import Product, by_columns, by_rows
@@ -19,9 +20,9 @@ from flax_xla_ops.spmd.tensor_parallel import Product, by_columns, by_rows
 
 def default_hooks(layer: linen.Module, **hooks: Any) -> None:
     """Fills the hooks that the caller left at ``None``."""
-    for name, function in hooks.items():
-        if getattr(layer, name) is None:
-            object.__setattr__(layer, name, function)
+    for name, ours in hooks.items():
+        product = product_for(getattr(layer, name), ours, getattr(layer, "quantize", None))
+        object.__setattr__(layer, name, product)
 
 
 def call_summing_wide(layer: Any, hook: str, call: Callable[..., Any], *args: Any) -> Any:
@@ -37,7 +38,13 @@ def call_summing_wide(layer: Any, hook: str, call: Callable[..., Any], *args: An
 
 
 class Dense(SplitParameters, linen.Dense):
-    """``flax.linen.Dense`` on ``ops.dot_general``. On shards it never communicates."""
+    """``flax.linen.Dense`` on ``ops.dot_general``. On shards it never communicates.
+
+    Like the next two, it also takes ``quantize="int8"``, as ``ops.einsum`` does.
+    """
+
+    _: KW_ONLY
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         default_hooks(self, dot_general=ops.dot_general)
@@ -52,6 +59,9 @@ class Dense(SplitParameters, linen.Dense):
 class DenseGeneral(linen.DenseGeneral):
     """``flax.linen.DenseGeneral`` on ``ops.dot_general``."""
 
+    _: KW_ONLY
+    quantize: str | None = None
+
     def __post_init__(self) -> None:
         default_hooks(self, dot_general=ops.dot_general)
         super().__post_init__()
@@ -65,6 +75,9 @@ class DenseGeneral(linen.DenseGeneral):
 class Einsum(linen.Einsum):
     """``flax.linen.Einsum`` on ``ops.einsum``."""
 
+    _: KW_ONLY
+    quantize: str | None = None
+
     @linen.compact
     @takes_shards
     def __call__(self, inputs: Any, einsum_str: str | None = None) -> Any:
@@ -77,7 +90,8 @@ class Einsum(linen.Einsum):
             stored, spread = self._get_bias_shape(equation, inputs, kernel)
             bias = self.param("bias", self.bias_init, stored, self.param_dtype).reshape(spread)
         operands: list[Any] = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)
-        options = {
+        options: dict[str, Any] = {
+            "quantize": self.quantize,
             "precision": self.precision,
             "preferred_element_type": self.preferred_element_type,
         }
@@ -100,6 +114,7 @@ class Embed(linen.Embed):
 class _ParallelDense(SplitParameters, linen.Dense):
     _: KW_ONLY
     axis_name: AxisNames = "model"
+    quantize: str | None = None
 
     @linen.nowrap
     def _operands(self, inputs: jax.Array, in_features: int) -> Any:
@@ -110,7 +125,7 @@ class _ParallelDense(SplitParameters, linen.Dense):
         if self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
         hook = self.dot_general_cls() if self.dot_general_cls else self.dot_general
-        product = Product(hook or ops.dot_general, self.precision)
+        product = Product(product_for(hook, ops.dot_general, self.quantize), self.precision)
         arrays = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)
         return product, *arrays, as_names(self.axis_name)
 

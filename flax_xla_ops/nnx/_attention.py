@@ -1,7 +1,7 @@
 """``MultiHeadAttention``."""
 
 from collections.abc import Iterator
-from functools import partial, wraps
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,6 +10,7 @@ from flax import nnx
 
 from flax_xla_ops import ops
 from flax_xla_ops._layers import attention
+from flax_xla_ops._layers.products import product_for
 from flax_xla_ops._layers.signatures import extending
 from flax_xla_ops.nnx._cache import extend
 from flax_xla_ops.nnx._linear import LinearGeneral
@@ -35,10 +36,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
     if not TYPE_CHECKING:  # editors show stock's signature
 
-        @wraps(nnx.MultiHeadAttention.__init__)
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+        @extending(nnx.MultiHeadAttention.__init__)
+        def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
             for hook in "qkv_dot_general", "out_dot_general":
-                kwargs[hook] = kwargs.get(hook) or ops.dot_general
+                kwargs[hook] = product_for(kwargs.get(hook), ops.dot_general, quantize)
             super().__init__(*args, **kwargs)
             for name in "query", "key", "value", "out":
                 setattr(self, name, view(getattr(self, name), LinearGeneral))

@@ -1,7 +1,6 @@
 """The layers that are one contraction, and ``Linear``'s two tensor-parallel forms."""
 
 from collections.abc import Iterator
-from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,6 +8,7 @@ from flax import nnx
 
 from flax_xla_ops import ops, spmd
 from flax_xla_ops._core.region import AxisNames, as_names
+from flax_xla_ops._layers.products import product_for
 from flax_xla_ops._layers.signatures import extending
 from flax_xla_ops.nnx._stock import call_summing_wide
 from flax_xla_ops.spmd.mapping import takes_shards
@@ -16,13 +16,18 @@ from flax_xla_ops.spmd.tensor_parallel import Product, by_columns, by_rows, chec
 
 
 class Linear(nnx.Linear):
-    """``flax.nnx.Linear`` on ``ops.dot_general``. On shards it never communicates."""
+    """``flax.nnx.Linear`` on ``ops.dot_general``. On shards it never communicates.
+
+    Like the next two, it also takes ``quantize="int8"``, as ``ops.einsum`` does.
+    """
 
     if not TYPE_CHECKING:  # editors show stock's signature
 
-        @wraps(nnx.Linear.__init__)
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.setdefault("dot_general", ops.dot_general)
+        @extending(nnx.Linear.__init__)
+        def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
+            kwargs["dot_general"] = product_for(
+                kwargs.get("dot_general"), ops.dot_general, quantize
+            )
             super().__init__(*args, **kwargs)
 
     @takes_shards
@@ -36,9 +41,12 @@ class LinearGeneral(nnx.LinearGeneral):
 
     if not TYPE_CHECKING:
 
-        @wraps(nnx.LinearGeneral.__init__)
-        def __init__(self, *args: Any, dot_general: Any = None, **kwargs: Any) -> None:
-            super().__init__(*args, dot_general=dot_general or ops.dot_general, **kwargs)
+        @extending(nnx.LinearGeneral.__init__)
+        def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
+            kwargs["dot_general"] = product_for(
+                kwargs.get("dot_general"), ops.dot_general, quantize
+            )
+            super().__init__(*args, **kwargs)
 
     @takes_shards
     @extending(nnx.LinearGeneral.__call__)
@@ -51,9 +59,9 @@ class Einsum(nnx.Einsum):
 
     if not TYPE_CHECKING:
 
-        @wraps(nnx.Einsum.__init__)
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.setdefault("einsum_op", ops.einsum)
+        @extending(nnx.Einsum.__init__)
+        def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
+            kwargs["einsum_op"] = product_for(kwargs.get("einsum_op"), ops.einsum, quantize)
             super().__init__(*args, **kwargs)
 
     @takes_shards

@@ -1,6 +1,7 @@
 """Pure functions with the signatures of their twins in ``jax.lax``, ``jnp`` and Flax."""
 
 from flax_xla_ops.ops.activations import gelu
+from flax_xla_ops.ops.attention import dot_product_attention
 from flax_xla_ops.ops.contractions import dot_general, einsum
 from flax_xla_ops.ops.conv import (
     ConvExplanation,
@@ -11,6 +12,7 @@ from flax_xla_ops.ops.conv import (
 from flax_xla_ops.ops.gathers import embed
 from flax_xla_ops.ops.linalg import eigh, matrix_function, svd
 from flax_xla_ops.ops.loops import while_loop
+from flax_xla_ops.ops.losses import linear_cross_entropy
 from flax_xla_ops.ops.normalization import batch_norm, layer_norm
 from flax_xla_ops.ops.pool import avg_pool, max_pool, min_pool
 from flax_xla_ops.ops.reductions import (
@@ -30,6 +32,7 @@ __all__ = [
     "conv_general_dilated",
     "conv_transpose",
     "dot_general",
+    "dot_product_attention",
     "dynamic_slice",
     "dynamic_update_slice",
     "eigh",
@@ -38,6 +41,7 @@ __all__ = [
     "explain_conv",
     "gelu",
     "layer_norm",
+    "linear_cross_entropy",
     "matrix_function",
     "max_pool",
     "min_pool",

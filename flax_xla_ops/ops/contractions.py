@@ -15,6 +15,7 @@ from flax_xla_ops._core.fusion import Function
 from flax_xla_ops._core.linear import chosen, replaced
 from flax_xla_ops._core.lowering import partitioned
 from flax_xla_ops._core.mesh import axis_names, replicate_unplaced
+from flax_xla_ops.ops.quantized import check_quantize, quantizing
 
 Labels: TypeAlias = Sequence[Hashable]
 
@@ -23,7 +24,9 @@ def _signed_as(stock: Callable[..., Any]) -> Callable[[Function], Function]:
     """Shows ``stock``'s parameters, whose keywords differ between versions of JAX."""
 
     def sign(function: Function) -> Function:
-        function.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
+        theirs, own = inspect.signature(stock), inspect.signature(function).parameters["quantize"]
+        signature = theirs.replace(parameters=[*theirs.parameters.values(), own])
+        function.__signature__ = signature  # type: ignore[attr-defined]
         return function
 
     return sign
@@ -38,12 +41,13 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: Any = None,
+    quantize: str | None = None,
     **options: Any,
 ) -> jax.Array:
     """``lax.dot_general``, for operands that Explicit axes split in any way.
 
     Without ``out_sharding`` the result is split as in ``einsum``. Each gradient is split
-    as its operand is.
+    as its operand is. ``quantize`` is as in ``einsum``.
     """
 
     def run(lhs: Any, rhs: Any, **placement: Any) -> jax.Array:
@@ -59,18 +63,26 @@ def dot_general(
         alone = [label for label in left + right if (label in left) != (label in right)]
         return [left, right], [*(left[dim] for dim in left_batch), *alone]
 
-    return _contract(run, [lhs, rhs], labels, out_sharding)
+    return _contract(run, [lhs, rhs], labels, out_sharding, quantize)
 
 
 @_signed_as(jnp.einsum)
 def einsum(
-    subscripts: Any, /, *operands: Any, out_sharding: Any = None, **options: Any
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out_sharding: Any = None,
+    quantize: str | None = None,
+    **options: Any,
 ) -> jax.Array:
     """``jnp.einsum``, with its arguments. Narrow floats are always summed in float32.
 
     Explicit axes may split the operands in any way. Without ``out_sharding``, each dimension
     of the result is split as in the first operand that splits it, unless an earlier dimension
     has taken those mesh axes. Each gradient is split as its operand is.
+
+    ``quantize="int8"`` rounds the operands of the product, and of both of its gradients', to 8-bit
+    integers. Each vector that is summed over is scaled by its own largest value.
 
     Example:
         >>> x = jnp.ones((32, 32), jnp.bfloat16)
@@ -95,7 +107,7 @@ def einsum(
             terms = chosen(arguments, (not flag for flag in is_array))
         return _einsum_labels([list(term) for term in terms], list(map(jnp.ndim, arrays)))
 
-    return _contract(run, arrays, labels, out_sharding)
+    return _contract(run, arrays, labels, out_sharding, quantize)
 
 
 def _contract(
@@ -103,8 +115,12 @@ def _contract(
     operands: Sequence[Any],
     labels: Callable[[], tuple[list[Labels], Labels]],
     out_sharding: Any,
+    quantize: str | None,
 ) -> jax.Array:
     """``run(*operands)``, on whatever Explicit axes. ``labels`` names their and its dimensions."""
+    check_quantize(quantize)
+    if quantize:
+        run = quantizing(run)
     specs = [jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else jax.P() for x in operands]
     given = getattr(out_sharding, "spec", out_sharding)
     # Only lax's own rules keep track of sums that are left for later.

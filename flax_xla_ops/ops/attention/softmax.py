@@ -1,0 +1,76 @@
+"""Attention on one tile, and its derivative, which computes the weights again."""
+
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops.ops.attention.tiles import Operands, Places, Tiling
+
+MASKED = -0.7 * float(np.finfo("float32").max)
+"""A hidden key's score, as in JAX."""
+
+Pair = tuple[jax.Array, jax.Array]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def attend(tiling: Tiling, operands: Operands) -> Pair:
+    """The output, and the logarithm of each query's sum of exponentials."""
+
+    def tile(places: Places, operands: list[Operands], _: None) -> Pair:
+        scores = _scores(tiling, places, *operands)
+        highest = scores.max(-1, keepdims=True)
+        weights = materialize(jnp.exp(scores - highest))
+        total = weights.sum(-1, keepdims=True)
+        return _mixed(tiling, weights, operands[0].value) / total, highest + jnp.log(total)
+
+    return tiling.map(tile, [operands], None)
+
+
+@attend.defjvp
+def _attend_jvp(tiling: Tiling, primals: Any, tangents: Any) -> tuple[Pair, Pair]:
+    """Its transpose is flash attention's backward pass: five products for each tile."""
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def tile(places: Places, operands: list[Operands], results: Pair) -> Pair:
+        (x, dx), (y, log_sum) = operands, results
+        unless_empty = jnp.where(log_sum <= MASKED, -MASKED, log_sum)
+        weights = materialize(jnp.exp(_scores(tiling, places, x) - unless_empty))
+        dscores = _paired(tiling, dx.query, x.key) + _paired(tiling, x.query, dx.key)
+        moved = weights * (dscores if dx.bias is None else dscores + dx.bias)
+        dlog_sum = moved.sum(-1, keepdims=True)
+        dy = _mixed(tiling, moved, x.value) + _mixed(tiling, weights, dx.value) - dlog_sum * y
+        return dy, dlog_sum
+
+    results = attend(tiling, *primals)
+    return results, tiling.map(tile, [*primals, Operands(*tangents[0][:4])], results)
+
+
+def _scores(tiling: Tiling, places: Places, x: Operands) -> jax.Array:
+    scores = _paired(tiling, x.query, x.key)
+    if x.bias is not None:
+        scores += x.bias
+    seen = [] if x.mask is None else [x.mask]
+    if tiling.before is not None:
+        seen.append(places.keys >= places.queries - tiling.before)
+    if tiling.after is not None:
+        seen.append(places.keys <= places.queries + tiling.after)
+    if x.key_lengths is not None:
+        seen.append(places.keys < x.key_lengths)
+    return jnp.where(reduce(jnp.logical_and, seen), scores, MASKED) if seen else scores
+
+
+def _paired(tiling: Tiling, query: jax.Array, key: jax.Array) -> jax.Array:
+    return _product("bghqd,bgkd->bghqk", tiling, query, key)
+
+
+def _mixed(tiling: Tiling, weights: jax.Array, value: jax.Array) -> jax.Array:
+    return _product("bghqk,bgkd->bghqd", tiling, weights, value)
+
+
+def _product(equation: str, tiling: Tiling, a: jax.Array, by_key: jax.Array) -> jax.Array:
+    operands = a.astype(tiling.dtype), by_key[:, :, 0].astype(tiling.dtype)
+    return jnp.einsum(equation, *operands, preferred_element_type=a.dtype)

@@ -1,0 +1,147 @@
+"""``linear_cross_entropy``: a product and a loss whose logits are never whole in memory."""
+
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from flax_xla_ops._core.dtypes import widened
+from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import inherited_spec, replicate_unplaced, vary_alike
+from flax_xla_ops.ops.windows.axis import ceil_div, is_static
+
+_LEAST_ROWS, _LEAST_LOGITS = 256, 1 << 20
+
+
+def linear_cross_entropy(
+    features: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    reduction: Literal["none", "sum", "mean"] = "none",
+) -> jax.Array:
+    """The softmax cross-entropy of ``features @ kernel + bias``, a block of rows at a time.
+
+    The products are in the features' dtype, and everything else in float32 or wider.
+
+    Args:
+        features: ``[..., width]``.
+        kernel: ``[width, classes]``. For tied embeddings, pass ``table.T``.
+        labels: ``[...]`` integers. A negative one marks padding, whose loss is 0. One past the
+            classes gives NaN.
+        bias: ``[classes]``.
+        reduction: ``"sum"`` and ``"mean"``, over the rows that are no padding, are faster to
+            differentiate: they compute the logits once, and ``"none"`` twice.
+
+    Example:
+        >>> loss = ops.linear_cross_entropy(jnp.ones((2, 3)), jnp.ones((3, 4)), jnp.array([2, -1]))
+        >>> print(jnp.exp(loss).round(3))
+        [4. 1.]
+    """
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"reduction is {reduction!r}. Pass 'none', 'sum' or 'mean'.")
+    return _loss(features, kernel, labels, bias, reduction)
+
+
+@partial(jax.jit, static_argnums=4)
+def _loss(x: Any, kernel: Any, labels: Any, bias: Any, reduction: str) -> jax.Array:
+    bias = jnp.zeros(kernel.shape[-1:], kernel.dtype) if bias is None else bias
+    shapes = (x.shape[:-1], x.shape[-1:] + bias.shape)
+    if not x.ndim or bias.ndim != 1 or (labels.shape, kernel.shape) != shapes:
+        raise ValueError(
+            f"features, kernel, labels and bias have shapes {x.shape}, {kernel.shape}, "
+            f"{labels.shape} and {bias.shape}. Pass [..., width], [width, classes], [...] and "
+            "[classes]."
+        )
+    if not jnp.issubdtype(labels.dtype, jnp.integer) or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(
+            f"features is {x.dtype} and labels {labels.dtype}. Pass floats and integers."
+        )
+    spec = inherited_spec(jax.typeof(x), labels.shape, range(labels.ndim))
+    operands = vary_alike(replicate_unplaced(x, kernel, bias, labels.astype("int32")))
+    run = partial(_by_block, reduction)
+    return partitioned(run, operands, spec if reduction == "none" else jax.P())
+
+
+def _by_block(reduction: str, x: Any, kernel: Any, bias: Any, labels: Any) -> jax.Array:
+    count, (width, classes) = labels.size, kernel.shape
+    # Fewer rows than the kernel has would spend more on adding up its gradient than on logits.
+    rows = max(_LEAST_ROWS, width, _LEAST_LOGITS // classes)
+    blocks = max(1, ceil_div(count, rows)) if is_static(count) else 1
+
+    def dealt(x: jax.Array, fill: int) -> jax.Array:
+        """Every n-th row makes a block, so that each is spread over a split batch's devices."""
+        x = jnp.pad(x, [(0, -count % blocks), *[(0, 0)] * (x.ndim - 1)], constant_values=fill)
+        return x.reshape(x.shape[0] // blocks, blocks, *x.shape[1:]).swapaxes(0, 1)
+
+    wide = widened(x[..., :0]).dtype
+    xs = dealt(jnp.where(labels[..., None] < 0, 0, x).reshape(count, width), 0)
+    arguments = xs, kernel.astype(wide), bias.astype(wide), dealt(labels.reshape(count), -1)
+    if reduction == "none":
+        return _losses(*arguments).swapaxes(0, 1).reshape(-1)[:count].reshape(labels.shape)
+    total = _total(*arguments)
+    return total if reduction == "sum" else total / jnp.maximum((labels >= 0).sum(), 1)
+
+
+def _losses(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
+    @partial(jax.checkpoint, prevent_cse=False)
+    def of_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return _cross_entropy(_logits(block[0], kernel, bias), block[1])
+
+    return lax.map(of_block, (xs, labels))
+
+
+@jax.custom_jvp
+def _total(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
+    return _losses(xs, kernel, bias, labels).sum()
+
+
+@_total.defjvp
+def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    """A scalar's gradient is known, up to a factor, while each block's logits are at hand."""
+    xs, kernel, bias, labels = primals
+
+    def add_block(sums: Any, block: Any) -> tuple[Any, Any]:
+        x, labels = block
+        losses, slopes = _with_slopes(_logits(x, kernel, bias), labels)
+        narrow, wide = slopes.astype(x.dtype), {"preferred_element_type": kernel.dtype}
+        by_x = jnp.einsum("rc,wc->rw", narrow, kernel.astype(x.dtype), **wide)
+        by_kernel = jnp.einsum("rw,rc->wc", x, narrow, **wide)
+        return (sums[0] + by_kernel, sums[1] + slopes.sum(0)), (by_x, losses)
+
+    zeros = jnp.zeros_like(kernel), jnp.zeros_like(bias)
+    sums, (by_xs, losses) = lax.scan(add_block, zeros, (xs, labels))
+    pairs = zip((by_xs, *sums), tangents[:3], strict=True)
+    return losses.sum(), sum((slope * widened(tangent)).sum() for slope, tangent in pairs)
+
+
+def _logits(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    return jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=kernel.dtype) + bias[None]
+
+
+@jax.custom_jvp
+def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return _with_slopes(logits, labels)[0]
+
+
+@_cross_entropy.defjvp
+def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    losses, slopes = _with_slopes(*primals)
+    return losses, (slopes * tangents[0]).sum(-1)
+
+
+def _with_slopes(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's loss, and its gradient by the logits."""
+    labels = labels[:, None]
+    highest = lax.stop_gradient(logits.max(-1, keepdims=True))
+    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0), -1, mode="fill") - highest
+    weights = materialize(jnp.exp(logits - highest))
+    total = weights.sum(-1, keepdims=True)
+    is_label = lax.broadcasted_iota("int32", logits.shape, 1) == labels
+    slopes = weights * ((labels >= 0) / total) - is_label
+    return jnp.where(labels < 0, 0, jnp.log(total) - chosen)[:, 0], slopes
