@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from flax_xla_ops import nnx, spmd
+from flax_xla_ops import nnx, ops, spmd
 from flax_xla_ops.models.blocks import ExampleDropout
 from flax_xla_ops.models.partitioning import (
     DATA,
@@ -41,6 +42,7 @@ class GPT(nnx.Module):
         microbatches: How many parts a pipeline cuts the batch into. The default is up to four
             for each stage.
         remat: Recompute each block in the backward pass, to save memory.
+        quantize: ``"int8"`` runs the blocks' linear layers on 8-bit integers.
         dropout: The share of the embeddings and of each branch's output that training drops.
         dtype: What the products compute in. Parameters and logits are float32.
         layers: Where layers come from: our ``nnx``, or ``flax.nnx``.
@@ -59,6 +61,7 @@ class GPT(nnx.Module):
         heads: int = 4,
         microbatches: int | None = None,
         remat: bool = False,
+        quantize: str | None = None,
         dropout: float = 0.0,
         dtype: DTypeLike | None = None,
         layers: ModuleType = nnx,
@@ -69,13 +72,23 @@ class GPT(nnx.Module):
                 f"width is {width}, depth {depth} and heads {heads}. Pass positive numbers, with "
                 "a width that is a multiple of the heads."
             )
+        if quantize and layers is not nnx:
+            raise ValueError(f"quantize is {quantize!r}, which stock layers lack. Use ours.")
         self.vocabulary, self.context, self.dtype = vocabulary, context, dtype
         self.width, self.depth, self.heads = width, depth, heads
         self.microbatches, self.remat, self.by_hand = microbatches, remat, layers is nnx
 
         def block(key: jax.Array) -> Block:
             gain = (2 * depth) ** -0.5  # keeps the sum of all branches at one branch's scale
-            return Block(width, heads, gain=gain, dtype=dtype, layers=layers, rngs=nnx.Rngs(key))
+            return Block(
+                width,
+                heads,
+                gain=gain,
+                quantize=quantize,
+                dtype=dtype,
+                layers=layers,
+                rngs=nnx.Rngs(key),
+            )
 
         small = initializer(width)
         self.tokens = layers.Embed(vocabulary, width, embedding_init=small, rngs=rngs)
@@ -119,6 +132,18 @@ class GPT(nnx.Module):
         """Scores hidden states against the tokens' own embeddings."""
         table = self._gathered_tokens().embedding[...].astype(features.dtype)
         return jnp.einsum("...w,vw->...v", features, table, preferred_element_type=jnp.float32)
+
+    def total_loss(self, tokens: jax.Array, targets: jax.Array) -> jax.Array:
+        """The cross-entropy, summed over the ``targets`` that are not negative.
+
+        On our layers the logits are never whole in memory.
+        """
+        features = self.features(tokens)
+        if not self.by_hand:
+            losses = optax.softmax_cross_entropy_with_integer_labels(self.logits(features), targets)
+            return losses.sum(where=targets >= 0)
+        table = self._gathered_tokens().embedding[...]
+        return ops.linear_cross_entropy(features, table.T, targets, reduction="sum")
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
         """How ``param_specs`` lays the parameters out."""

@@ -31,7 +31,7 @@ class Recipe:
 _resnext = partial(ResNet, widths=(32, 64, 128), bottlenecks=(16, 32, 64), groups=4)
 
 MODELS: dict[str, Recipe] = {
-    "mobilenet": Recipe(MobileNet, "classify", 1e-2),
+    "mobilenet": Recipe(MobileNet, "classify", 2e-2),
     "resnet": Recipe(ResNet, "classify", 1e-2),
     "resnext": Recipe(_resnext, "classify", 1e-2),
     "convnext": Recipe(ConvNeXt, "classify", 3e-3),

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flax_xla_ops import nnx, spmd
+from flax_xla_ops import nnx, ops, spmd
 from flax_xla_ops.models.partitioning import MODEL, shard_batch, splitting
 
 NORM_EPSILON = 1e-5
@@ -16,13 +16,6 @@ NORM_EPSILON = 1e-5
 def initializer(width: int, gain: float = 1.0) -> nnx.Initializer:
     """GPT-2's 0.02 at its width of 768, scaled to others. Unscaled, a narrow model stalls."""
     return nnx.initializers.normal(gain * 0.02 * (768 / width) ** 0.5)
-
-
-def causal_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None = None
-) -> jax.Array:
-    """Attention over ``[batch, tokens, heads, depth]``. A cache brings its own causal mask."""
-    return jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=mask is None)
 
 
 class Branch(nnx.Module):
@@ -71,9 +64,11 @@ class Attention(Branch):
         batch, tokens, _ = x.shape
         query, key, value = jnp.split(x.reshape(batch, tokens, -1, 3 * self.head_width), 3, -1)
         if cache is None:
-            y = causal_attention(query, key, value)
+            y = (ops if self.by_hand else jax.nn).dot_product_attention(
+                query, key, value, is_causal=True
+            )
         else:
-            y = cache.attend(query, key, value, lengths, attention_fn=causal_attention)
+            y = cache.attend(query, key, value, lengths, attention_fn=ops.dot_product_attention)
         return y.reshape(batch, tokens, -1)
 
 
@@ -89,12 +84,20 @@ class Block(nnx.Module):
     """Attention and an MLP, each normalised first and added to a float32 residual stream."""
 
     def __init__(
-        self, width: int, heads: int, *, gain: float, layers: ModuleType, **shared: Any
+        self,
+        width: int,
+        heads: int,
+        *,
+        gain: float,
+        quantize: str | None,
+        layers: ModuleType,
+        **shared: Any,
     ) -> None:
+        linear = shared | ({"quantize": quantize} if quantize else {})
         self.attention_norm = layers.LayerNorm(width, epsilon=NORM_EPSILON, **shared)
-        self.attention = Attention(width, heads, gain=gain, layers=layers, **shared)
+        self.attention = Attention(width, heads, gain=gain, layers=layers, **linear)
         self.mlp_norm = layers.LayerNorm(width, epsilon=NORM_EPSILON, **shared)
-        self.mlp = MLP(width, gain=gain, layers=layers, **shared)
+        self.mlp = MLP(width, gain=gain, layers=layers, **linear)
 
     def __call__(
         self,

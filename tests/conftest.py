@@ -1,4 +1,6 @@
 import os
+import sys
+import zlib
 
 import jax
 import pytest
@@ -21,19 +23,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run all of each matrix, not half")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Halves each matrix. Neighbouring Pythons, as in CI, take opposite halves."""
+    if config.getoption("--every-case") or config.getoption("keyword"):
+        return
+    other_half = [item for item in items if item.get_closest_marker("matrix") and _is_odd(item)]
+    config.hook.pytest_deselected(items=other_half)
+    items[:] = [item for item in items if item not in other_half]
+
+
+def _is_odd(item):
+    return (zlib.crc32(item.name.encode()) // 16 + sys.version_info.minor) % 2
+
+
 @pytest.fixture(autouse=True, scope="module")
-def _free_compiled_code():
-    """Thousands of cached executables would exhaust the process's memory mappings."""
+def _compiling(request):
+    """Most suites test rules, not machine code, and skip LLVM's optimisations."""
+    quickly = request.node.get_closest_marker("optimised") is None
+    jax.config.update("jax_disable_most_optimizations", quickly)
     yield
-    jax.clear_caches()
-
-
-@pytest.fixture(scope="module")
-def compile_quickly():
-    """For suites that test rules, not generated code."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()  # thousands of executables would exhaust the process's memory mappings
 
 
 @pytest.fixture

@@ -21,8 +21,6 @@ from flax_xla_ops import accelerate, ops
 from tests.helpers import assert_close, mesh_of, normal, with_gradients
 from tests.meshes import each_kind
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 STOCK = {"conv_general_dilated", "sort", "top_k", "select_and_scatter_add"}
 STOCK |= {"select_and_gather_add", *(f"reduce_window_{op}" for op in ("max", "min", "sum"))}
 X, W = normal(4, 6, 4), normal(3, 1, 4)

@@ -15,8 +15,6 @@ from jax import P
 from flax_xla_ops import linen, nnx, ops
 from tests.helpers import assert_close, compiled, mesh_of, normal, traffic, with_gradients
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 
 @settings(max_examples=settings().max_examples // 2)
 @given(st.data())

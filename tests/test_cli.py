@@ -17,8 +17,6 @@ from flax_xla_ops.training import cli
 from flax_xla_ops.training.data import fashion_mnist_sample
 from tests.runs import lines
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 MOBILENET = "--set stem=4 --set blocks=[[8,2]] --batch-size 8 --evaluations 1"
 GPT = "--model gpt --set width=8 --set depth=2 --set heads=2 --context 16 --evaluations 1"
 

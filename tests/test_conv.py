@@ -11,6 +11,8 @@ from flax_xla_ops import ops
 from flax_xla_ops.ops.conv.problem import channels_last
 from tests.helpers import assert_close, mesh_of, normal, with_gradients
 
+pytestmark = pytest.mark.optimised
+
 NHWC = ("NHWC", "HWIO", "NHWC")
 
 

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -9,6 +10,8 @@ from jax import lax
 from flax_xla_ops import ops
 from tests.helpers import assert_close, mesh_of, normal, with_gradients
 from tests.references import conv_and_gradients
+
+pytestmark = pytest.mark.optimised
 
 # (groups, inputs, outputs) that lead to each of the planner's rules.
 CHANNELS = [

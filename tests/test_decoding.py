@@ -17,8 +17,6 @@ from flax_xla_ops import linen, nnx, spmd
 from tests.helpers import assert_close, drawn, mesh_of, normal, traffic, with_gradients
 from tests.meshes import each_kind, on
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 KEY = jax.random.key(0)
 call = nnx.jit(lambda layer, *args, **options: layer(*args, **options))
 

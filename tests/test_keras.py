@@ -15,8 +15,6 @@ from jax.experimental import sparse
 from flax_xla_ops.keras import layers
 from tests.helpers import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 REPLACED = {
     *(f"Conv{rank}D{kind}" for rank in (1, 2, 3) for kind in ("", "Transpose")),
     *(f"{kind}Conv{rank}D" for rank in (1, 2) for kind in ("Depthwise", "Separable")),

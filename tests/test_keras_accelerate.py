@@ -11,8 +11,6 @@ from flax_xla_ops.keras import accelerate, layers
 from tests.helpers import assert_close, normal
 from tests.test_keras import drawn
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 stock = keras.layers
 
 

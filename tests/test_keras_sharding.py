@@ -12,8 +12,6 @@ from flax_xla_ops.keras import layers
 from tests.helpers import assert_close, mesh_of, normal
 from tests.test_keras import drawn, training_step
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 ROWS = P("d")
 
 

@@ -113,6 +113,7 @@ def singular_values_alone(library, a):
 )
 @pytest.mark.parametrize("shape", [(3, 3), (5, 3), (3, 4)], ids=str)
 @pytest.mark.parametrize("options", [{"rotated": False}, {}, {"kind": complex}], ids=str)
+@pytest.mark.matrix
 def test_svd_at_ties_and_zeros(loss, values, shape, options):
     assert_exact_gradient(loss, with_spectrum(values, *shape, **options))
 

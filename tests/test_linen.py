@@ -15,8 +15,6 @@ from flax_xla_ops import linen, spmd
 from tests.helpers import assert_close, drawn, mesh_of, normal
 from tests.meshes import each_kind, on
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 KEY, ROWS = jax.random.key(0), P("d")
 WEIGHTS = {"kernel_init": drawn, "bias_init": drawn}
 AFFINE = {"scale_init": drawn, "bias_init": drawn}

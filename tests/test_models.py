@@ -15,8 +15,6 @@ from flax_xla_ops import nnx, spmd
 from flax_xla_ops.models import GPT, MODELS, batch_spec, generate, param_specs, shard_params
 from tests.helpers import assert_close, mesh_of, normal
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 BATCH, CLASSES, STEPS = 8, 6, 20
 IMAGES = {"channels": 2, "classes": CLASSES}
 TINY = {

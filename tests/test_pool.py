@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from flax_xla_ops import ops
 from tests.helpers import AXIS_TYPES, assert_close, mesh_of, normal, with_gradients
 
+pytestmark = pytest.mark.optimised
+
 POOLS = ["max_pool", "min_pool", "avg_pool"]
 
 

@@ -19,7 +19,8 @@ from flax_xla_ops.training.data import load_tokenizer
 from tests.data.pretrained_inputs import LOGIT_STRIDE, RECORDING, images, seeded_tensor
 from tests.helpers import mesh_of
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
+pytestmark = pytest.mark.optimised
+
 
 RESNET, GPT2 = "timm/resnet18.a1_in1k", "distilbert/distilgpt2"
 PYTORCH = dict(np.load(RECORDING))

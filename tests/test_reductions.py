@@ -77,6 +77,7 @@ def test_any_window(name, data):
 @pytest.mark.parametrize("name", [*REDUCERS, "sub", "second"])
 @pytest.mark.parametrize("mode", ["drop", "clip"])
 @pytest.mark.parametrize("window", [(1, 3), (2, 3), (2, 2)])
+@pytest.mark.matrix
 def test_any_scatter(name, mode, window):
     others = {"sub": (lax.sub, np.subtract), "second": (lambda _, b: b,) * 2}
     (function, reference), starts = (REDUCERS | others)[name], np.array([2, 0, 1, -1, 2, 3, 7, 1])

@@ -13,8 +13,6 @@ from flax_xla_ops import nnx, spmd
 from tests.helpers import assert_close, mesh_of, normal, traffic, with_gradients
 from tests.meshes import each_kind, each_mesh, on
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 ROWS = P("d")
 RANDOM = {"scale_init": nnx.initializers.normal(1.0), "bias_init": nnx.initializers.normal(1.0)}
 

@@ -15,8 +15,6 @@ from flax_xla_ops import ops, xla
 from tests import helpers
 from tests.helpers import assert_close, compiled, mesh_of, normal, traffic
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 KINDS = ["explicit", "auto", "mixed"]
 with_gradients = cache(helpers.with_gradients)  # so that each reference compiles once
 

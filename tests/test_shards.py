@@ -13,8 +13,6 @@ from flax_xla_ops.spmd import all_reduce, full_to_shard, per_shard, shard_to_ful
 from tests.helpers import assert_close, mesh_of, normal, traffic, with_gradients
 from tests.meshes import assert_same_as_plain, each_kind, each_mesh, on
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 
 def product(x, w):
     xs, ws = full_to_shard((x, w), (P("d", "e"), P("e")))

@@ -13,6 +13,8 @@ from jax import lax
 from flax_xla_ops import ops, xla
 from tests.helpers import assert_close, compiled, mesh_of, normal, with_gradients
 
+pytestmark = pytest.mark.optimised
+
 
 @given(st.data())
 def test_matches_lax(data):

@@ -11,6 +11,8 @@ from jax import lax
 from flax_xla_ops import ops, xla
 from tests.helpers import assert_close, mesh_of, normal, traffic, with_gradients
 
+pytestmark = pytest.mark.optimised
+
 DTYPES = ["float32", "bfloat16", "float16", "float8_e5m2", "int32", "uint32", "int8", "bool"]
 WIDE_DTYPES = ["float64", "int64", "uint64"]
 TOTAL_ORDER = [-np.nan, -np.inf, -2, -0.0, 0.0, 1, np.inf, np.nan]

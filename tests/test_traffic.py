@@ -48,6 +48,7 @@ def step_of(layer):
 
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.matrix
 def test_right_values_for_no_more_bytes_than_stock(name, split):
     features, make = LAYERS[name]
     ours, stock = step_of(make(nnx)), step_of(make(flax.nnx))

@@ -24,6 +24,8 @@ from flax_xla_ops.training.trained import restore
 from tests.helpers import assert_close
 from tests.runs import DATA, LONG, SHORT, Tiny, contents, lines, run
 
+pytestmark = pytest.mark.optimised
+
 ROOT = Path(__file__).parent.parent
 
 

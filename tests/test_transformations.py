@@ -185,7 +185,6 @@ SAME_AS = {
     shard_map_unchecked: shard_map,
 }
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
@@ -196,6 +195,7 @@ def expected(transform, case):
 
 @pytest.mark.parametrize("transform", TRANSFORMATIONS)
 @each_case
+@pytest.mark.matrix
 def test_transformation(transform, case):
     want = expected(SAME_AS.get(transform, transform), case)
     assert_close(transform(case.ours, case), want, 2e-5)
@@ -212,6 +212,7 @@ def test_transformation(transform, case):
     ],
     ids=str,
 )
+@pytest.mark.matrix
 def test_on_a_mesh(kind, spec, case):
     x, *rest = case.operands()
     want = expected(jit, case)

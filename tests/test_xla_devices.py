@@ -16,8 +16,6 @@ from flax_xla_ops.spmd import full_to_shard, per_shard, shard_to_full
 from tests.helpers import assert_close, mesh_of, normal, traffic
 from tests.meshes import assert_same_as_plain, each_kind, each_mesh, on
 
-pytestmark = pytest.mark.usefixtures("compile_quickly")
-
 ALL = ("d", "e")
 MANUAL, MAXIMAL = b"\x08\x04", bytes.fromhex("08011a0101220102")
 

@@ -20,7 +20,10 @@ def model_inputs(inputs: Any) -> jax.Array:
 
 def totals(model: Any, inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
     """The ``loss`` and the ``accuracy``, summed over the ``count`` of real targets."""
-    logits, real = model(model_inputs(inputs)), targets != NO_LABEL
+    inputs, real = model_inputs(inputs), targets != NO_LABEL
+    if hasattr(model, "total_loss"):
+        return {"loss": model.total_loss(inputs, targets), "count": real.sum()}
+    logits = model(inputs)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), targets)
     right = logits.argmax(-1) == targets
     return {"loss": losses.sum(where=real), "accuracy": right.sum(), "count": real.sum()}
