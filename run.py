@@ -4,6 +4,7 @@ python3 run.py train [options]       flax-xla-ops train
 python3 run.py test [options]        pytest
 python3 run.py benchmark [options]   ours against stock Flax
 python3 run.py lint                  ruff, mypy and the import rules
+python3 run.py docs                  builds the manual into build/site, and runs the notebooks
 """
 
 import os
@@ -15,11 +16,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+NOTEBOOKS = " ".join(f"notebooks/{path.name}" for path in sorted(ROOT.glob("notebooks/*.ipynb")))
+EXTRAS = {"test": "[dev]", "lint": "[dev]", "docs": "[docs]"}
 TASKS = {
     "train": ["flax-xla-ops train"],
     "test": ["python -m pytest"],
     "benchmark": ["python -m benchmarks"],
     "lint": ["ruff check", "ruff format --check", "mypy", "lint-imports"],
+    "docs": ["mkdocs build --strict", f"jupyter-execute {NOTEBOOKS}"],
 }
 
 
@@ -44,7 +48,7 @@ def main() -> None:
     task, *options = sys.argv[1:] or [""]
     if task not in TASKS:
         sys.exit(__doc__)
-    install("[dev]" if task in ("test", "lint") else "")
+    install(EXTRAS.get(task, ""))
     for command in TASKS[task]:
         call(*command.split(), *options, cwd=Path.cwd() if task == "train" else ROOT)
 

@@ -29,7 +29,7 @@ class MobileNet(nnx.Module):
             which XLA partitions.
         rngs: Draws the initial parameters and the dropout masks.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.models import MobileNet
         >>> model = nnx.eval_shape(lambda: MobileNet(1, 10, rngs=nnx.Rngs(0)))
         >>> nnx.eval_shape(MobileNet.__call__, model, jnp.ones((2, 28, 28, 1))).shape

@@ -43,7 +43,7 @@ def batch_axes(mesh: AnyMesh) -> tuple[str, ...]:
 def batch_spec(mesh: AnyMesh) -> jax.P:
     """The spec of an input whose first dimension is the batch.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.models import batch_spec
         >>> batch_spec(spmd.make_mesh(data=2, fsdp=2, model=2))[0]
         ('fsdp', 'data')
@@ -86,7 +86,7 @@ def param_specs(model: nnx.Module, mesh: AnyMesh) -> nnx.State:
     those, ``model`` splits its last dimension. Then ``fsdp`` splits the largest that is left.
     An axis that is absent, or that would split unevenly, is left out.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.models import param_specs
         >>> layer = nnx.eval_shape(lambda: nnx.Linear(8, 4, rngs=nnx.Rngs(0)))
         >>> tuple(param_specs(layer, spmd.make_mesh(fsdp=2, model=2))["kernel"].get_value())

@@ -1,5 +1,7 @@
 """Random geometries against lax and NumPy, on one device and on meshes."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -8,6 +10,12 @@ from hypothesis import strategies as st
 from jax import lax
 
 from flax_xla_ops import ops
+from flax_xla_ops._core.mesh import WHOLE
+from flax_xla_ops._core.twin import swapping
+from flax_xla_ops.ops.conv.planner import Plan
+from flax_xla_ops.ops.conv.primitive import on_cpu
+from flax_xla_ops.ops.conv.strides import on_unit_steps, unit_steps
+from flax_xla_ops.ops.conv.winograd import WINOGRAD
 from tests.helpers import assert_close, mesh_of, normal, with_gradients
 from tests.references import conv_and_gradients
 
@@ -92,6 +100,34 @@ def test_any_split_gives_the_one_device_result(case, sizes, data):
     with mesh_of(**sizes):
         operands = split(x, [2, *range(x.ndim)]), split(w, (0, 1))
         assert_close(run(ops.conv_general_dilated, operands, geometry), want)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(st.data())
+def test_winograd_at_any_window_stride_and_padding(data):
+    """On sizes too small for the planner to choose it."""
+
+    def pick(*values):
+        return data.draw(st.sampled_from(values))
+
+    step, taps = pick(2, 1, 3), pick(2, 3, 4)
+    strides, holes = pick(((step,) * 2, (1, 1)), ((1, 1), (step,) * 2))
+    window = [taps * step - pick(*range(step)) for _ in range(2)]
+    padding = [(pick(1, 0, 2, 5, -1), pick(1, 0, 4)) for _ in range(2)]
+    operands = normal(2, pick(13, 14), pick(15, 16), 2), normal(*window, 2, 3)
+    geometry = strides, padding, holes, (1, 1), ("NHWC", "HWIO", "NHWC")
+
+    def by_winograd(problem):
+        assume(len(set(unit_steps(problem).window)) == 1 and problem.taps > 1)
+        assume(unit_steps(problem).window[0] in (2, 3, 4))
+        return Plan(on_unit_steps(WINOGRAD), "")
+
+    def forced(x, w):
+        lowered = partial(on_cpu, split=WHOLE, planner=by_winograd)
+        return swapping(lax.conv_general_dilated_p, lowered, stock, x, w)
+
+    stock = with_gradients(lambda x, w: lax.conv_general_dilated(x, w, *geometry))
+    assert_close(jax.jit(forced)(*operands), jax.jit(stock)(*operands), 5e-5)
 
 
 @given(st.data())

@@ -212,6 +212,12 @@ def test_a_narrow_bias_gradient_is_summed_wide(name, arguments, options):
     assert (y.dtype, getattr(grads, "out", grads).bias[...].item()) == (jnp.bfloat16, 1024)
 
 
+def test_causal_attention_by_blocks():
+    x = normal(2, 200, 4)
+    options = ATTENTION | {"use_bias": False}  # the keys' bias has no gradient but rounding
+    assert_twins("MultiHeadAttention", (2, 4), options, x, is_causal=True, mask=x[0, :, 0] > 0)
+
+
 def test_checkpoints_load_both_ways(tmp_path):
     def build(nn, seed):
         rngs = nnx.Rngs(seed)

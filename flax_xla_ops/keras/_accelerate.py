@@ -26,7 +26,7 @@ def accelerate(model: Any) -> Any:
         UserWarning: Names each layer that may still be slow, or that could not be copied and so
             is shared with ``model``, and why. A subclassed model is returned as it is.
 
-    Example:
+    Examples:
         >>> import keras
         >>> from flax_xla_ops.keras import accelerate, layers
         >>> stock = keras.Sequential([keras.Input((8, 8, 4)), keras.layers.DepthwiseConv2D(3)])

@@ -33,7 +33,7 @@ class DynamicUpdateSlice(keras.Layer):
         position: How many entries each row has been given. Assign to it to rewind.
         overflowed: Whether that is more than it holds.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.keras import layers
         >>> log = layers.DynamicUpdateSlice((2, 4), axis=1, dtype="int32")
         >>> _ = log(jnp.array([[1, 2], [3, 0]]), lengths=jnp.array([2, 1]))

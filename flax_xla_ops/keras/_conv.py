@@ -57,7 +57,7 @@ class Conv1D(_Plain, keras.layers.Conv1D):
 class Conv2D(_Plain, keras.layers.Conv2D):
     """``keras.layers.Conv2D`` on ``ops.conv_general_dilated``.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.keras import layers
         >>> layers.Conv2D(8, 3, padding="same", groups=4)(jnp.ones((2, 6, 6, 4))).shape
         (2, 6, 6, 8)

@@ -19,7 +19,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
     In ``PerShard``, the statistics are the whole batch's: each shard is weighted by how many
     positions it counts, and padding counts for nothing.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.keras import layers
         >>> norm = layers.BatchNormalization(epsilon=0.0)
         >>> print(norm(jnp.array([[9999.0], [10001.0]]), training=True).ravel())

@@ -46,7 +46,7 @@ class PerShard(keras.Layer):
     Raises:
         ValueError: When called, if a stock ``BatchNormalization`` or ``Dropout`` would be wrong.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.keras import layers
         >>> norm = layers.BatchNormalization(momentum=0.0)
         >>> layer = layers.PerShard(norm, jax.P("data"), jax.P("data"))

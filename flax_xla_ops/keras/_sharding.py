@@ -43,7 +43,7 @@ class Sharding(keras.Layer):
     The mesh is JAX's current one, else the input's, else that of ``keras.distribution``. With
     none, it does nothing.
 
-    Example:
+    Examples:
         >>> import keras
         >>> from flax_xla_ops.keras import layers
         >>> with keras.distribution.DataParallel(devices=jax.devices()[:4]).scope():

@@ -13,7 +13,7 @@ from flax_xla_ops.linen._linear import call_summing_wide, default_hooks
 class Conv(SplitParameters, linen.Conv):
     """``flax.linen.Conv`` on ``ops.conv_general_dilated``, with the same arguments.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops import linen
         >>> depthwise = linen.Conv(8, (3, 3), feature_group_count=8)
         >>> y, variables = depthwise.init_with_output(jax.random.key(0), jnp.ones((2, 16, 16, 8)))

@@ -26,7 +26,7 @@ class PerShard(linen.Module):
     ``init`` runs the module on the whole inputs, as with no mesh, so variables have their full
     shapes. ``param_specs`` has the nesting of the module's own variables, without the collection.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops import linen
         >>> norm = linen.BatchNorm(use_running_average=False, momentum=0.0)
         >>> layer, x = linen.PerShard(norm, jax.P("data"), jax.P("data")), jnp.arange(5.0)[:, None]

@@ -25,7 +25,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
     Each row of the batch has its own position in the cache, which overflows as ``KVCache`` does.
 
-    Example:
+    Examples:
         >>> attend = nnx.MultiHeadAttention(2, 8, decode=True, rngs=nnx.Rngs(0))
         >>> attend.init_cache((2, 16, 8))
         >>> prompts = attend(jnp.ones((2, 5, 8)), lengths=jnp.array([5, 3]))
@@ -98,6 +98,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         attend, rng = self.attention_fn, options["dropout_rng"]
         options["dropout_rng"] = attention.dropout_key(rng, query, self.broadcast_dropout)
         options["module"] = None if options["module"] is None else self
+        if not decode and attend is nnx.dot_product_attention and _skips_blocks(query, options):
+            arrays = self.query.promote_dtype((query, key, value), dtype=self.dtype)
+            mask = None if options["mask"] is None else jnp.asarray(options["mask"], bool)
+            return ops.dot_product_attention(*arrays, mask=mask, is_causal=True)
         if not decode:
             return attend(query, key, value, **options)
 
@@ -115,6 +119,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         seen = extend(cache, key, value, lengths=lengths, mask=mask, **layout)
         causal = partial(attend, **options | {"is_causal": False})  # the mask sees to that
         return attention.attended(causal, query, seen, cache[3][...])
+
+
+def _skips_blocks(query: jax.Array, options: dict[str, Any]) -> bool:
+    """Whether ours is faster, and nothing needs the whole weights."""
+    dropping = options["dropout_rate"] > 0 and not options["deterministic"]
+    plain = not dropping and options["module"] is None and options["precision"] is None
+    return plain and options.get("is_causal", False) and query.ndim <= 4
 
 
 def _rotated(rope: Any, x: jax.Array, places: jax.Array) -> jax.Array:

@@ -31,7 +31,7 @@ class DynamicUpdateSlice(nnx.Module):
         position: How many entries each row has been given. Set it to rewind.
         overflowed: Whether that is more than it holds.
 
-    Example:
+    Examples:
         >>> log = nnx.DynamicUpdateSlice((2, 4), axis=1, dtype="int32")
         >>> _ = log(jnp.array([[1, 2], [3, 0]]), lengths=jnp.array([2, 1]))
         >>> print(log(jnp.array([[8], [9]])))
@@ -80,7 +80,7 @@ class KVCache(nnx.Module):
         ring: Keep a sliding window.
         spec: How the keys and values lie on the mesh.
 
-    Example:
+    Examples:
         >>> cache, x = nnx.KVCache((1, 8, 2, 4)), jnp.ones((1, 3, 2, 4))
         >>> cache.attend(x, x, x).shape, cache.position[...].tolist()
         ((1, 3, 2, 4), [3])

@@ -14,7 +14,7 @@ from flax_xla_ops.spmd.mapping import takes_shards
 class Conv(nnx.Conv):
     """``flax.nnx.Conv`` on ``ops.conv_general_dilated``, with the same arguments.
 
-    Example:
+    Examples:
         >>> depthwise = nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=nnx.Rngs(0))
         >>> depthwise(jnp.ones((2, 16, 16, 8))).shape
         (2, 16, 16, 8)
@@ -44,7 +44,7 @@ class Conv(nnx.Conv):
 class ConvTranspose(nnx.ConvTranspose):
     """``flax.nnx.ConvTranspose`` on ``ops.conv_transpose``, with the same arguments.
 
-    Example:
+    Examples:
         >>> upsample = nnx.ConvTranspose(8, 4, (4, 4), (2, 2), rngs=nnx.Rngs(0))
         >>> upsample(jnp.ones((2, 16, 16, 8))).shape
         (2, 32, 32, 4)

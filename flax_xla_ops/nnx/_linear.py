@@ -104,7 +104,7 @@ class ColumnParallelLinear(_ParallelLinear):
     It has ``Linear``'s other arguments, parameters and initial values. Its forward pass sends
     nothing. Given whole arrays it returns a whole array; on shards, each device's features.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(model=4)):
         ...     mlp = nnx.Sequential(
         ...         nnx.ColumnParallelLinear(8, 32, "model", rngs=nnx.Rngs(0)),

@@ -16,7 +16,7 @@ class BatchNorm(nnx.BatchNorm):
     are the whole batch's: each shard is weighted by how many positions it counts, and padding
     counts for nothing. In a bare ``shard_map`` they are over ``axis_name``.
 
-    Example:
+    Examples:
         >>> norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
         >>> print(norm(jnp.array([[9999.0], [10001.0]])).ravel().round(3))
         [-1.  1.]

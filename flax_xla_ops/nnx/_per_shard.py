@@ -40,7 +40,7 @@ class PerShard(nnx.Module):
     Raises:
         ValueError: When called, if a stock ``BatchNorm`` or ``Dropout`` would be wrong.
 
-    Example:
+    Examples:
         >>> norm = nnx.BatchNorm(1, momentum=0.0, rngs=nnx.Rngs(0))
         >>> layer = nnx.PerShard(norm, jax.P("data"), jax.P("data"))
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):

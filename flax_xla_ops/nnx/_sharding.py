@@ -66,7 +66,7 @@ class ReplicaId(nnx.Module):
 class FullToShard(nnx.Module):
     """``spmd.full_to_shard``. Our layers take its result.
 
-    Example:
+    Examples:
         >>> rows, rngs = jax.P("data"), nnx.Rngs(0)
         >>> block = nnx.Sequential(
         ...     nnx.FullToShard(rows),

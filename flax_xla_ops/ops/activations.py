@@ -14,7 +14,7 @@ from flax_xla_ops._core.fusion import recomputing, respelled
 def gelu(x: ArrayLike, approximate: bool = True) -> jax.Array:
     """``jax.nn.gelu``, whose backward pass keeps one array where stock keeps three.
 
-    Example:
+    Examples:
         >>> print(f"{ops.gelu(1.0):.3f}")
         0.841
     """

@@ -84,7 +84,7 @@ def einsum(
     ``quantize="int8"`` rounds the operands of the product, and of both of its gradients', to 8-bit
     integers. Each vector that is summed over is scaled by its own largest value.
 
-    Example:
+    Examples:
         >>> x = jnp.ones((32, 32), jnp.bfloat16)
         >>> print(ops.einsum("ab,c->c", x, x[0, :1]))
         [1024]

@@ -24,7 +24,7 @@ def embed(table: ArrayLike, ids: ArrayLike) -> jax.Array:
         table: ``[rows, *features]``.
         ids: Integers, of any shape.
 
-    Example:
+    Examples:
         >>> table, ids = jnp.zeros((2, 1), jnp.bfloat16), jnp.zeros(1000, int)
         >>> print(jax.grad(lambda table: ops.embed(table, ids).sum())(table).ravel())
         [1000 0]

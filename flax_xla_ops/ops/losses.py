@@ -38,7 +38,7 @@ def linear_cross_entropy(
         reduction: ``"sum"`` and ``"mean"``, over the rows that are no padding, are faster to
             differentiate: they compute the logits once, and ``"none"`` twice.
 
-    Example:
+    Examples:
         >>> loss = ops.linear_cross_entropy(jnp.ones((2, 3)), jnp.ones((3, 4)), jnp.array([2, -1]))
         >>> print(jnp.exp(loss).round(3))
         [4. 1.]
@@ -91,7 +91,9 @@ def _by_block(reduction: str, x: Any, kernel: Any, bias: Any, labels: Any) -> ja
 def _losses(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
     @partial(jax.checkpoint, prevent_cse=False)
     def of_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return _cross_entropy(_logits(block[0], kernel, bias), block[1])
+        x, labels = block
+        logits = jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=kernel.dtype)
+        return _cross_entropy(logits + bias[None], labels)
 
     return lax.map(of_block, (xs, labels))
 
@@ -106,22 +108,22 @@ def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     """A scalar's gradient is known, up to a factor, while each block's logits are at hand."""
     xs, kernel, bias, labels = primals
 
+    forward, backward = kernel.astype(xs.dtype), materialize(kernel.T.astype(xs.dtype))
+    product = partial(jnp.dot, preferred_element_type=kernel.dtype)
+
     def add_block(sums: Any, block: Any) -> tuple[Any, Any]:
         x, labels = block
-        losses, slopes = _with_slopes(_logits(x, kernel, bias), labels)
-        narrow, wide = slopes.astype(x.dtype), {"preferred_element_type": kernel.dtype}
-        by_x = jnp.einsum("rc,wc->rw", narrow, kernel.astype(x.dtype), **wide)
-        by_kernel = jnp.einsum("rw,rc->wc", x, narrow, **wide)
-        return (sums[0] + by_kernel, sums[1] + slopes.sum(0)), (by_x, losses)
+        losses, slopes, scale = _with_slopes(product(x, forward) + bias[None], labels)
+        by_bias = scale[:, 0] @ slopes
+        if x.dtype != slopes.dtype:  # narrowing takes a pass anyway, and might overflow unscaled
+            slopes, scale = (slopes * scale).astype(x.dtype), jnp.ones((), x.dtype)
+        by_x, by_kernel = product(slopes, backward) * scale, product((x * scale).T, slopes)
+        return (sums[0] + by_kernel, sums[1] + by_bias), (by_x, losses)
 
     zeros = jnp.zeros_like(kernel), jnp.zeros_like(bias)
     sums, (by_xs, losses) = lax.scan(add_block, zeros, (xs, labels))
     pairs = zip((by_xs, *sums), tangents[:3], strict=True)
     return losses.sum(), sum((slope * widened(tangent)).sum() for slope, tangent in pairs)
-
-
-def _logits(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    return jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=kernel.dtype) + bias[None]
 
 
 @jax.custom_jvp
@@ -131,17 +133,18 @@ def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 @_cross_entropy.defjvp
 def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    losses, slopes = _with_slopes(*primals)
-    return losses, (slopes * tangents[0]).sum(-1)
+    losses, slopes, scale = _with_slopes(*primals)
+    return losses, (slopes * tangents[0]).sum(-1) * scale[:, 0]
 
 
-def _with_slopes(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each row's loss, and its gradient by the logits."""
-    labels = labels[:, None]
+def _with_slopes(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each row's loss, and its gradient by the logits as two factors, which saves a pass."""
+    real, labels = labels[:, None] >= 0, jnp.maximum(labels, 0)
     highest = lax.stop_gradient(logits.max(-1, keepdims=True))
-    chosen = jnp.take_along_axis(logits, jnp.maximum(labels, 0), -1, mode="fill") - highest
+    chosen = jnp.take_along_axis(logits, labels[:, None], -1, mode="fill") - highest
     weights = materialize(jnp.exp(logits - highest))
     total = weights.sum(-1, keepdims=True)
-    is_label = lax.broadcasted_iota("int32", logits.shape, 1) == labels
-    slopes = weights * ((labels >= 0) / total) - is_label
-    return jnp.where(labels < 0, 0, jnp.log(total) - chosen)[:, 0], slopes
+    slopes = jax.vmap(lambda row, label, total: row.at[label].add(-total[0]))(
+        weights, labels, total
+    )
+    return jnp.where(real, jnp.log(total) - chosen, 0)[:, 0], slopes, real / total

@@ -53,7 +53,7 @@ def batch_norm(
     Returns:
         The output, the mean and the biased variance.
 
-    Example:
+    Examples:
         >>> y, mean, variance = ops.batch_norm(jnp.array([[9999.0], [10001.0]]), epsilon=0.0)
         >>> print(y.ravel(), mean, variance)
         [-1.  1.] [10000.] [1.]
@@ -83,7 +83,7 @@ def layer_norm(
     ``scale`` and ``bias`` lie along ``feature_axes``. The other arguments, the accuracy
     and what the backward pass keeps are as in ``batch_norm``.
 
-    Example:
+    Examples:
         >>> print(ops.layer_norm(jnp.array([9999.0, 10001.0]), epsilon=0.0))
         [-1.  1.]
     """

@@ -48,7 +48,7 @@ def dynamic_update_slice(
     array at each step. The update may overlap the array that it is written to. Along a
     sharded axis, at most the update moves between devices.
 
-    Example:
+    Examples:
         >>> x = jnp.arange(4)
         >>> print(ops.dynamic_update_slice(x, x[:-1], (1,)))
         [0 0 1 2]

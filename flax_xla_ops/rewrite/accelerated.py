@@ -34,7 +34,7 @@ def accelerate(fn: Callable[..., Result]) -> "Accelerated[Result]":
     Returns:
         A function like ``fn``. Its ``report`` method lists what is swapped and what is left.
 
-    Example:
+    Examples:
         >>> fast = accelerate(lambda x, k: jax.lax.top_k(x, k)[0])
         >>> print(fast(jnp.array([1.0, 5.0, 3.0]), 2))
         [5. 3.]

@@ -37,7 +37,7 @@ def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
         ValueError: If a spec names an unknown axis, is longer than an array's rank, or
             splits a dimension unevenly, for which JAX would silently replicate it.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
         ...     x = spmd.shard(jnp.ones((8, 3)), jax.P("data"))
         >>> x.addressable_shards[0].data.shape

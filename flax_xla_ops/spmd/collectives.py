@@ -48,7 +48,7 @@ def all_reduce(x: Any, axis_name: AxisNames, op: Reduction = "add") -> Any:
         axis_name: One mesh axis or several.
         op: ``"add"``, ``"mean"``, ``"max"``, ``"min"`` or ``"mul"``.
 
-    Example:
+    Examples:
         >>> def largest(x):
         ...     parts = spmd.full_to_shard(x, jax.P("data"))
         ...     return spmd.shard_to_full(spmd.all_reduce(parts, "data", "max"), jax.P())[0]

@@ -45,7 +45,7 @@ def full_to_shard(
     Raises:
         ValueError: If a split is uneven and ``pad`` is not given.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
         ...     spmd.full_to_shard(jnp.ones((17, 2)), jax.P("data"), pad="zeros").shape
         (5, 2)
@@ -75,7 +75,7 @@ def shard_to_full(x: Any, spec: Any, full_shape: Any = None) -> Any:
     Raises:
         ValueError: If the local arrays may still differ along an axis that ``spec`` leaves out.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
         ...     parts = spmd.full_to_shard(jnp.arange(6), jax.P("data"), pad="zeros")
         ...     print(spmd.shard_to_full(parts + 10 * spmd.replica_id(), jax.P("data")))

@@ -42,7 +42,7 @@ def halo_exchange(
         fill: What lies past the ends of the whole array, and in its padding rows.
         wrap: Join the two ends instead.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(rows=2)):
         ...     parts = spmd.full_to_shard(jnp.arange(1, 5), jax.P("rows"))
         ...     print(spmd.shard_to_full(spmd.halo_exchange(parts, "rows", 1), jax.P("rows")))

@@ -40,7 +40,7 @@ def per_shard(
         batch_axes: The mesh axes that ``BatchNorm`` takes statistics over. The default is all
             that its input varies over, but those that split its features.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(model=2)):
         ...     xs = spmd.full_to_shard(jnp.ones((1, 4)), jax.P(None, "model"))
         ...     ws = spmd.full_to_shard(jnp.ones((4, 3)), jax.P("model"))

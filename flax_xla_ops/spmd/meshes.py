@@ -23,7 +23,7 @@ def make_mesh(
         axis_types: One type for all axes, or one for each.
         **sizes: Each axis's size, outermost first. One may be -1, for the rest.
 
-    Example:
+    Examples:
         >>> dict(spmd.make_mesh(data=-1, model=2, devices=jax.devices()[:4]).shape)
         {'data': 2, 'model': 2}
     """

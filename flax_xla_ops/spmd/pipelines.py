@@ -38,7 +38,7 @@ def pipeline(
         microbatches: How many parts the batch is cut into. Each stage idles for
             ``stages - 1`` of ``microbatches + stages - 1`` turns.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(stage=2)):
         ...     gains, x = jnp.array([2, 3, 5, 7]), jnp.arange(4)
         ...     print(spmd.pipeline(jnp.multiply, gains, x, axis_name="stage", microbatches=2))

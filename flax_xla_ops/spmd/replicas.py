@@ -25,7 +25,7 @@ def replica_id(axis_name: AxisNames | None = None) -> Any:
     The default is all axes, or all that are manual here. Outside per-shard code the result is
     ``Shards`` under a mesh, and 0 with none.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=2, model=2)):
         ...     ids = spmd.replica_id().reshape(1, 1)
         ...     print(spmd.shard_to_full(ids, jax.P("data", "model")))
@@ -56,7 +56,7 @@ def valid_mask(axis_name: AxisNames) -> jax.Array:
     Returns:
         Booleans, one for each local row of the dimension that ``axis_name`` splits.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
         ...     xs = spmd.full_to_shard(jnp.arange(5), jax.P("data"), pad="edge")
         ...     total = spmd.per_shard(lambda x: x.sum(where=spmd.valid_mask("data")))(xs)

@@ -137,7 +137,7 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             outputs, and never reach the caller's.
         **kwargs: Likewise.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
         ...     x = spmd.shard(jnp.ones((8, 3)), jax.P("data"))
         ...     (found,) = spmd.report(lambda x: x.sum(0), x).collectives

@@ -42,7 +42,7 @@ def route(name: str, axis_name: AxisNames, pairs: Sequence[tuple[int, int]]) -> 
         axis_name: The mesh axes along which the devices are numbered.
         pairs: ``(source, target)`` positions. A device that is no target receives zeros.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(d=4)), spmd.route("x", "d", [(0, 1), (1, 3)]):
         ...     xla_send(spmd.full_to_shard(jnp.array([5, 6, 7, 8]), jax.P("d")), "x")
         ...     print(spmd.shard_to_full(xla_recv("int32", "x", [1]), jax.P("d")))

@@ -61,7 +61,7 @@ class Shards(metaclass=_Advising):
             They trail so that ``vmap`` and ``scan`` see the local dimensions first.
         axes: The mesh axes along which the local arrays may differ.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
         ...     2 * spmd.full_to_shard(jnp.ones((8, 3)), jax.P("data"))
         Shards(float32[2, 3] on each device, differing along ('data',))

@@ -62,7 +62,7 @@ def assert_matches_one_device(
         TypeError: If an argument or an output holds ``Shards``.
         ValueError: If ``fn`` runs on the mesh but not on one device.
 
-    Example:
+    Examples:
         >>> def centred(x):  # Wrong: each device subtracts a mean of its own.
         ...     return jax.shard_map(lambda x: x - x.mean(), in_specs=spec, out_specs=spec)(x)
         >>> spec = jax.P("data")

@@ -61,7 +61,7 @@ def xla_set_dynamic_dimension_size(
 
     ``size`` may be traced, and is then clamped to the dimension.
 
-    Example:
+    Examples:
         >>> two = xla_set_dynamic_dimension_size(jnp.array([1, 2, 4]), 0, 2)
         >>> print(xla_reduce(two, 0, [0], jnp.add))
         3

@@ -31,7 +31,7 @@ def xla_all_reduce(
 ) -> Any:
     """Reduces over the replicas in each row of ``group_assignment``.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(d=4)):
         ...     parts = spmd.full_to_shard(jnp.array([1, 2, 4, 8]), jax.P("d"))
         ...     sums = xla_all_reduce(parts, [[0, 3], [1, 2]], "Add", "CrossReplica")

@@ -78,7 +78,7 @@ def xla_dot(
 ) -> jax.Array:
     """``lax.dot_general``. Empty ``dimension_numbers`` give the outer product.
 
-    Example:
+    Examples:
         >>> print(xla_dot(jnp.array([1, 2]), jnp.array([3, 4]), b"", b""))
         [[3 4]
          [6 8]]

@@ -49,7 +49,7 @@ def xla_while(
 
     A scalar condition holds when it is not zero, and an array when it is not empty.
 
-    Example:
+    Examples:
         >>> power = lambda x: xla_while([x], lambda x: x < 10, lambda x: x * x)[0]
         >>> print(*jax.value_and_grad(power)(2.0))
         16.0 32.0

@@ -27,7 +27,7 @@ def xla_reduce(
 ) -> Any:
     """``ops.reduce`` of one array. With no dimensions, the input comes back.
 
-    Example:
+    Examples:
         >>> print(xla_reduce(jnp.array([[1, 5], [3, 2]]), 0, [1], jnp.maximum))
         [5 3]
     """

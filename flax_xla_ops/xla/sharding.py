@@ -69,7 +69,7 @@ def xla_spmd_full_to_shard_shape(
         unspecified_dims: Dimensions whose layout is left to the compiler.
         name: A ``jax.named_scope``.
 
-    Example:
+    Examples:
         >>> with jax.set_mesh(spmd.make_mesh(a=2, b=4)):
         ...     xla_spmd_full_to_shard_shape(jnp.ones((5, 7)), jax.P("a", "b")).shape
         (3, 2)

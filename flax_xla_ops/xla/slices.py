@@ -27,7 +27,7 @@ def xla_dynamic_slice(
 ) -> jax.Array:
     """A slice at traced starts, which are clamped so that it fits. A negative one becomes 0.
 
-    Example:
+    Examples:
         >>> print(xla_dynamic_slice(jnp.arange(5), [-2], [2]))
         [0 1]
     """

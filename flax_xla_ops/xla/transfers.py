@@ -17,7 +17,7 @@ def xla_send(tensor: Any, tensor_name: str, name: str | None = None) -> None:
     Under ``spmd.route`` it goes from device to device, and has a gradient. Otherwise it waits in
     a first-in, first-out mailbox on the host, for another computation of this process.
 
-    Example:
+    Examples:
         >>> jax.jit(lambda x: xla_send(2 * x, "doubled"))(jnp.arange(3))
         >>> print(jax.jit(lambda: xla_recv("int32", "doubled", [3]) + 1)())
         [1 3 5]

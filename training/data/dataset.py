@@ -12,7 +12,7 @@ from flax_xla_ops.training.data.tokenizer import Tokenizer
 class Dataset:
     """Two splits, whose targets index ``classes`` or, for text, the tokens of ``tokenizer``.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from flax_xla_ops.training.data import Dataset, Examples
         >>> examples = Examples(np.zeros((4, 8, 8, 3), np.uint8), np.array([0, 1, 1, 0]))

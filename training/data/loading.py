@@ -47,7 +47,7 @@ def load_dataset(
         ValueError: The data does not exist, or does not suit the task or the options.
         OSError: A file cannot be read, or a download failed.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.training.data import load_dataset
         >>> data = load_dataset("fashion-mnist-sample", task="classify")
         >>> images, labels = next(data.train.batches(8, seed=0, augment={"flip"}))

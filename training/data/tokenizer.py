@@ -62,7 +62,7 @@ class FileTokenizer:
 def load_tokenizer(tokenizer_file: str | os.PathLike[str] | None = None) -> Tokenizer:
     """The tokenizer in a Hugging Face ``tokenizer.json``, or with no file, one of bytes.
 
-    Example:
+    Examples:
         >>> from flax_xla_ops.training.data import load_tokenizer
         >>> load_tokenizer().encode("né")
         [110, 195, 169]

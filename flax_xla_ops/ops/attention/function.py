@@ -55,7 +55,7 @@ def dot_product_attention(
         implementation: ``"xla"`` or ``"cudnn"``.
         return_residual: Also return each query's ``logsumexp``, with no gradient.
 
-    Example:
+    Examples:
         >>> x = jnp.arange(3.0).reshape(1, 3, 1, 1)
         >>> print(ops.dot_product_attention(0 * x, x, x, is_causal=True).ravel())
         [0.  0.5 1. ]

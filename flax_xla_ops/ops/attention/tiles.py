@@ -15,8 +15,8 @@ from flax_xla_ops.ops.slices import dynamic_slice
 from flax_xla_ops.ops.windows.axis import ceil_div, is_static
 
 _QUERIES = 128
-_SCORES = 1 << 18
-"""In a tile, so that it stays in the cache."""
+_SCORES = 1 << 22
+"""In a tile. Smaller ones keep too few threads busy."""
 _MOST_BANDS = 4
 """Runs of blocks that see the same number of keys. Each is compiled apart."""
 

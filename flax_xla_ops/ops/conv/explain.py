@@ -48,7 +48,7 @@ def explain_conv(lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> ConvExplanati
     It takes the same arguments and computes nothing, so ``lhs`` and ``rhs`` may be
     ``jax.ShapeDtypeStruct``. The answer is for the default platform and the mesh in force.
 
-    Example:
+    Examples:
         >>> x, w = jnp.ones((8, 32, 16, 16)), jnp.ones((32, 1, 3, 3))
         >>> choices = ops.explain_conv(x, w, (1, 1), "SAME", feature_group_count=32)
         >>> choices.kernel_gradient.algorithm

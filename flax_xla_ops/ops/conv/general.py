@@ -53,7 +53,7 @@ def conv_general_dilated(
         ValueError: If the arguments disagree, or the kernel is larger than the padded
             input, for which lax returns an empty array.
 
-    Example:
+    Examples:
         >>> x, w = jnp.arange(4.0).reshape(1, 1, 4), jnp.ones((1, 1, 2))
         >>> print(ops.conv_general_dilated(x, w, (1,), "VALID"))
         [[[1. 3. 5.]]]

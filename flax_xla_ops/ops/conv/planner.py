@@ -6,11 +6,12 @@ states the rules in words.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 
-from flax_xla_ops.ops.conv import reductions, winograd
+from flax_xla_ops.ops.conv import reductions, strides, winograd
 from flax_xla_ops.ops.conv.matmul import MATRIX_PRODUCT
 from flax_xla_ops.ops.conv.native import NATIVE, NATIVE_BY_PHASE
 from flax_xla_ops.ops.conv.problem import Method, Problem
@@ -77,9 +78,7 @@ def _merging(then: Callable[[Problem], Plan], problem: Problem, neighbours: int)
 def _wide_groups(problem: Problem) -> Plan:
     if problem.taps == 1:
         return _ONE_POSITION
-    if _winograd_pays(problem, least_width=16):
-        return _by_winograd(problem)
-    return _group_by_group(problem)
+    return _by_winograd(problem) or _group_by_group(problem)
 
 
 def _group_by_group(problem: Problem) -> Plan:
@@ -103,10 +102,10 @@ def _dense(problem: Problem) -> Plan:
             return Plan(_chunked(MATRIX_PRODUCT, problem), _HOLES)
         inner = plan(reductions.one_plane(problem))
         return Plan(reductions.plane_by_plane(inner.method), inner.reason)
+    if fewer_products := _by_winograd(problem):
+        return fewer_products
     if problem.input_is_dilated:
         return _transposed(problem)
-    if _winograd_pays(problem, least_width=24):
-        return _by_winograd(problem)
     if _copies(problem) <= 1 and problem.inputs >= _VECTOR_WIDTH:
         return _NO_OVERLAP
     if _is_small_map(problem):
@@ -133,26 +132,37 @@ def _transposed(problem: Problem) -> Plan:
     return Plan(NATIVE_BY_PHASE, "XLA's own temporaries would not fit in the cache")
 
 
-def _by_winograd(problem: Problem) -> Plan:
-    return Plan(_chunked(WINOGRAD, problem), "wide 3x3 kernels need fewer products")
-
-
-def _winograd_pays(problem: Problem, least_width: int) -> bool:
-    """The products grow as ``inputs * outputs``, the transforms as their sum."""
+def _by_winograd(problem: Problem) -> Plan | None:
+    """Where its products and copies cost less than the direct method's."""
     if problem.direct_only or problem.batch_is_symbolic or problem.dtype.kind != "f":
-        return False
-    steps = {s for a in problem.axes for s in (a.stride, a.dilation, a.input_dilation)}
-    if problem.window != (3, 3) or steps != {1}:
-        return False
-    channels = problem.inputs + problem.outputs
-    tiles = math.prod(winograd.tile_counts(problem.axes))
-    scratch = 2 * _chunk_size(problem) * tiles * winograd.POINTS * channels * problem.groups
-    return (
-        problem.inputs * problem.outputs >= least_width * channels
-        and problem.batch * tiles >= 32  # or the kernel's transform dominates
-        and problem.pixels >= 0.7 * problem.batch * tiles * winograd.OUTPUTS
-        and _bytes(problem, scratch) <= _MOST_SCRATCH_BYTES
-    )
+        return None
+    axes = problem.axes
+    if len(axes) != 2 or any(axis.dilation > 1 for axis in axes):
+        return None
+    method, plain, strided = WINOGRAD, problem, any(axis.stride > 1 for axis in axes)
+    if strided or problem.input_is_dilated:
+        if problem.groups > 1 or (strided and problem.input_is_dilated):
+            return None
+        method, plain = strides.on_unit_steps(WINOGRAD), strides.unit_steps(problem)
+    if plain.window not in ((2, 2), (3, 3), (4, 4)):
+        return None
+    tiling = winograd.Tiling.best(replace(plain, batch=_chunk_size(problem)))
+    direct = tiling.problem.batch * problem.pixels / problem.batch * problem.taps
+    direct *= problem.inputs * problem.outputs / math.prod(axis.input_dilation for axis in axes)
+    scratch = _bytes(problem, 2 * tiling.stored * problem.groups)
+    blocks = 0 if plain is problem else winograd.COST_OF_A_COPY * tiling.stored / 3  # one more pass
+    if tiling.cost + blocks >= _direct_slowness(problem) * direct or scratch > _MOST_SCRATCH_BYTES:
+        return None
+    return Plan(_chunked(method, problem), "wide, small kernels need fewer products")
+
+
+def _direct_slowness(problem: Problem) -> float:
+    """How many times longer than their products the other methods take."""
+    if problem.groups > 1:
+        return 1.8
+    if not problem.kernel_gradient:
+        return 1.1
+    return 2.5 if problem.inputs < _VECTOR_WIDTH else 1.6 if problem.outputs < 128 else 1.3
 
 
 def _is_small_map(problem: Problem) -> bool:

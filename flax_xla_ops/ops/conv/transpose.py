@@ -51,7 +51,7 @@ def conv_transpose(
         output_padding: Further outputs at the end of each spatial dimension.
         out_sharding: The result's sharding over Explicit mesh axes.
 
-    Example:
+    Examples:
         >>> x, w = jnp.array([1.0, 2.0]).reshape(1, 2, 1), jnp.ones((2, 1, 1))
         >>> print(ops.conv_transpose(x, w, (2,), "SAME").ravel())
         [1. 1. 2. 2.]

@@ -1,13 +1,13 @@
-"""Winograd's F(4x4, 3x3): a 3x3 convolution with a quarter of the products.
+"""Winograd's algorithm: a small square window with a quarter to a half of the products.
 
-Each 6x6 tile of the input and the kernel are evaluated at 36 points, multiplied there,
-and interpolated back to 4x4 outputs. All three transforms are products with constant
-matrices, which XLA runs near the machine's peak.
+Each tile of the input, up to 6x6, and the kernel are evaluated at as many points, multiplied
+there, and interpolated back to a block of outputs. All three transforms are products with
+constant matrices, which XLA runs near the machine's peak.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -15,75 +15,107 @@ from jax import lax
 
 from flax_xla_ops._core.fusion import materialize, recompute_after
 from flax_xla_ops.ops.conv.problem import Method, Problem
-from flax_xla_ops.ops.windows.axis import Axes, Axis, ceil_div
+from flax_xla_ops.ops.windows.axis import Axis, ceil_div
 from flax_xla_ops.ops.windows.frame import Frame
 from flax_xla_ops.ops.windows.taps import as_strided, flat_steps, take
 
-_WINDOW, _STEP, _TILE = 3, 4, 6
-POINTS, OUTPUTS = _TILE**2, _STEP**2
+# Reciprocal pairs round far less than the usual 0, ±1, ±2. Infinity is the last point.
+_FINITE_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
+LARGEST_TILE = len(_FINITE_POINTS) + 1
+COST_OF_A_COPY = 35
 
 
-def _evaluation(size: int) -> np.ndarray:
-    """The matrix that evaluates a ``size`` by ``size`` polynomial at every point."""
-    # Reciprocal pairs round far less than the usual 0, ±1, ±2. The last row is infinity.
-    finite = np.vander([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2], size, increasing=True)
-    along_one_axis = np.vstack([finite, np.eye(size)[-1]])
-    return np.kron(along_one_axis, along_one_axis)
+@dataclass(frozen=True)
+class Tiling:
+    """Blocks of ``step`` by ``step`` outputs."""
 
+    problem: Problem
+    step: int
 
-def tile_counts(axes: Axes) -> list[int]:
-    return [ceil_div(axis.out, _STEP) for axis in axes]
+    @classmethod
+    def best(cls, problem: Problem) -> "Tiling":
+        steps = range(2, LARGEST_TILE + 2 - problem.window[0])
+        return min((cls(problem, step) for step in steps), key=lambda tiling: tiling.cost)
+
+    @property
+    def side(self) -> int:
+        """Of a tile of the input."""
+        return self.step + self.problem.window[0] - 1
+
+    @property
+    def counts(self) -> list[int]:
+        return [ceil_div(axis.out, self.step) for axis in self.problem.axes]
+
+    @property
+    def tiles(self) -> int:
+        return self.problem.batch * math.prod(self.counts)
+
+    @property
+    def stored(self) -> int:
+        """The transformed tiles' elements, for each group."""
+        return self.side**2 * self.tiles * (self.problem.inputs + self.problem.outputs)
+
+    @property
+    def cost(self) -> int:
+        """In multiplications for each group, with the transforms and the copies."""
+        inputs, outputs, points = self.problem.inputs, self.problem.outputs, self.side**2
+        each = inputs * outputs + points * inputs + self.step**2 * outputs
+        kernel = (self.problem.taps + COST_OF_A_COPY) * inputs * outputs
+        return points * (self.tiles * each + kernel) + COST_OF_A_COPY * self.stored
+
+    def evaluation(self, size: int) -> np.ndarray:
+        """The matrix that evaluates a ``size`` by ``size`` polynomial at every point."""
+        finite = np.vander(_FINITE_POINTS[: self.side - 1], size, increasing=True)
+        along_one_axis = np.vstack([finite, np.eye(size)[-1]])
+        return np.kron(along_one_axis, along_one_axis)
+
+    def of_input(self, x: jax.Array) -> jax.Array:
+        pairs = zip(self.problem.axes, self.counts, strict=True)
+        overlapping = [replace(a, window=self.side, out=n, stride=self.step) for a, n in pairs]
+        return self._transformed(x, overlapping, np.linalg.inv(self.evaluation(self.side)).T)
+
+    def of_cotangent(self, g: jax.Array) -> jax.Array:
+        pairs = zip(self.problem.axes, self.counts, strict=True)
+        side_by_side = [Axis(a.out, self.step, n, stride=self.step) for a, n in pairs]
+        return self._transformed(g, side_by_side, self.evaluation(self.step))
+
+    def _transformed(self, x: jax.Array, windows: Sequence[Axis], matrix: np.ndarray) -> jax.Array:
+        """``[points, groups, tiles, channels]``."""
+        frame, groups = Frame.of(tuple(windows)), self.problem.groups
+        x = materialize(frame.inputs(x))
+        _, by_tile, by_tap = flat_steps(frame.axes)
+        runs = [
+            *((axis.window, step * groups) for axis, step in zip(windows, by_tap, strict=True)),
+            (groups, 1),
+            *((axis.out, step * groups) for axis, step in zip(windows, by_tile, strict=True)),
+            (x.shape[0], math.prod(x.shape[1:-1]) * groups),
+        ]
+        channels = x.shape[-1] // groups
+        transformed = _transform(matrix, _copy(x.reshape(-1, channels), runs))
+        return transformed.reshape(len(matrix), groups, -1, channels)
 
 
 def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    kernel = _transform(_evaluation(_WINDOW), w)
-    kernel = kernel.reshape(POINTS, problem.inputs, problem.groups, problem.outputs)
-    products = _dot(_input_tiles(x, problem), kernel.swapaxes(1, 2), summed=3)
-    tiles = _transform(_evaluation(_STEP).T, products)
+    tiling = Tiling.best(problem)
+    kernel = _transform(tiling.evaluation(problem.window[0]), w)
+    kernel = kernel.reshape(-1, problem.inputs, problem.groups, problem.outputs)
+    products = _dot(tiling.of_input(x), kernel.swapaxes(1, 2), summed=3)
+    tiles = _transform(tiling.evaluation(tiling.step).T, products)
 
-    batch, (rows, columns) = x.shape[0], tile_counts(problem.axes)
-    stored = (_STEP, _STEP, problem.groups, rows, columns, batch)
+    batch, step, (rows, columns) = x.shape[0], tiling.step, tiling.counts
+    stored = (step, step, problem.groups, rows, columns, batch)
     runs = [(stored[d], math.prod(stored[d + 1 :])) for d in (5, 3, 0, 4, 1, 2)]
     y = _copy(tiles.reshape(-1, problem.outputs), runs)
-    y = y.reshape(batch, rows * _STEP, columns * _STEP, -1)
+    y = y.reshape(batch, rows * step, columns * step, -1)
     return take(y, (1, 2), [(0, axis.out, 1) for axis in problem.axes])
 
 
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
-    x, g = recompute_after(x, g)
-    side_by_side = tuple(
-        Axis(axis.out, _STEP, count, stride=_STEP)
-        for axis, count in zip(problem.axes, tile_counts(problem.axes), strict=True)
-    )
-    cotangents = _tiles(g, side_by_side, _evaluation(_STEP), problem.groups)
-    products = _dot(_input_tiles(x, problem), cotangents, summed=2)
-    gradient = _transform(_evaluation(_WINDOW).T, products)
+    (x, g), tiling = recompute_after(x, g), Tiling.best(problem)
+    products = _dot(tiling.of_input(x), tiling.of_cotangent(g), summed=2)
+    gradient = _transform(tiling.evaluation(problem.window[0]).T, products)
     gradient = gradient.reshape(*problem.window, *products.shape[1:])
     return lax.collapse(gradient.swapaxes(2, 3), 3)
-
-
-def _input_tiles(x: jax.Array, problem: Problem) -> jax.Array:
-    overlapping = tuple(
-        replace(axis, window=_TILE, out=count, stride=_STEP)
-        for axis, count in zip(problem.axes, tile_counts(problem.axes), strict=True)
-    )
-    return _tiles(x, overlapping, np.linalg.inv(_evaluation(_TILE)).T, problem.groups)
-
-
-def _tiles(x: jax.Array, tiling: Axes, matrix: np.ndarray, groups: int) -> jax.Array:
-    """Transforms each window of ``tiling``: ``[points, groups, tiles, channels]``."""
-    frame = Frame.of(tiling)
-    x = materialize(frame.inputs(x))
-    _, by_tile, by_tap = flat_steps(frame.axes)
-    runs = [
-        *((axis.window, step * groups) for axis, step in zip(tiling, by_tap, strict=True)),
-        (groups, 1),
-        *((axis.out, step * groups) for axis, step in zip(tiling, by_tile, strict=True)),
-        (x.shape[0], math.prod(x.shape[1:-1]) * groups),
-    ]
-    channels = x.shape[-1] // groups
-    transformed = _transform(matrix, _copy(x.reshape(-1, channels), runs))
-    return transformed.reshape(POINTS, groups, -1, channels)
 
 
 def _copy(rows: jax.Array, runs: Sequence[tuple[int, int]]) -> jax.Array:

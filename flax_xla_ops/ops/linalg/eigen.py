@@ -36,7 +36,7 @@ def eigh(a: ArrayLike, UPLO: str | None = None, symmetrize_input: bool = True) -
     Returns:
         The eigenvalues, ascending, and the eigenvectors as columns.
 
-    Example:
+    Examples:
         >>> def loss(a):
         ...     top = ops.eigh(a).eigenvectors[:, -1]
         ...     return top[0] * top[1]

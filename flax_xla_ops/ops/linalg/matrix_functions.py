@@ -26,7 +26,7 @@ def matrix_function(a: ArrayLike, f: Callable[[jax.Array], jax.Array]) -> jax.Ar
         f: A differentiable function of one real scalar. It may return a complex one, and
             values that it closes over get gradients.
 
-    Example:
+    Examples:
         >>> root = lambda a: ops.matrix_function(a, jnp.sqrt)[0, 1]
         >>> print(jax.grad(root)(jnp.eye(2))[0])
         [0.   0.25]

@@ -50,7 +50,7 @@ def svd(
     Returns:
         ``(U, S, Vh)`` with ``S`` descending, or only ``S``.
 
-    Example:
+    Examples:
         >>> def polar(a):
         ...     u, _, vh = ops.svd(a)
         ...     return (u @ vh)[0, 1]

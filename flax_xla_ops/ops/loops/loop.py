@@ -39,7 +39,7 @@ def while_loop(
         init_val: Any pytree of arrays.
         checkpoints: At least 4. More recompute less.
 
-    Example:
+    Examples:
         >>> square_until_ten = lambda x: ops.while_loop(lambda x: x < 10, lambda x: x * x, x)
         >>> print(jax.grad(square_until_ten)(2.0))
         32.0

@@ -56,7 +56,7 @@ def max_pool(
     Raises:
         ValueError: If the window is larger than the padded input.
 
-    Example:
+    Examples:
         >>> x = jnp.array([1.0, 3.0, 4.0, 2.0]).reshape(1, 4, 1)
         >>> y, indices = ops.max_pool(x, (2,), (2,), return_indices=True)
         >>> print(y.ravel(), indices.ravel())
@@ -100,7 +100,7 @@ def avg_pool(
             holds. If false, narrow floats give float32, as in Flax.
         window_dilation: As in ``max_pool``.
 
-    Example:
+    Examples:
         >>> x = jnp.ones((1, 32, 32, 1), jnp.bfloat16)
         >>> print(ops.avg_pool(x, (32, 32)).item())
         1.0

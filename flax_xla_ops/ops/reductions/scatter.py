@@ -44,7 +44,7 @@ def scatter(
     Repeated indices are applied in order, narrow floats in float32. It is differentiable
     in the operand, the updates and what the function closes over.
 
-    Example:
+    Examples:
         >>> numbers = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
         >>> indices, digits = jnp.array([[0], [0], [1]]), jnp.array([4, 2, 7])
         >>> print(ops.scatter(jnp.zeros(2, int), indices, digits, lambda a, b: 10 * a + b, numbers))
@@ -77,7 +77,7 @@ def scatter_mul(
 ) -> jax.Array:
     """``lax.scatter_mul``, with exact gradients at repeated indices, zeros included.
 
-    Example:
+    Examples:
         >>> numbers = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
         >>> at = jnp.array([[0], [0], [1]])
         >>> total = lambda updates: ops.scatter_mul(jnp.ones(2), at, updates, numbers).sum()

@@ -47,7 +47,7 @@ def select_and_scatter(
         init_value: What every element of the result starts as.
         scatter: A picked element becomes ``scatter(current, source[window])``.
 
-    Example:
+    Examples:
         >>> x, source = jnp.array([1, 3, 4, 2]), jnp.array([10, 20])
         >>> print(ops.select_and_scatter(x, jax.lax.ge, (2,), (2,), 0, source, 0, jnp.add))
         [ 0 10 20  0]

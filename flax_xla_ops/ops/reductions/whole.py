@@ -60,7 +60,7 @@ def reduce(
         out_sharding: As in lax.
         where: Broadcasts to the operands. Only true positions are reduced.
 
-    Example:
+    Examples:
         >>> total = lambda x: ops.reduce(x, -jnp.inf, jnp.logaddexp, (0,))
         >>> print(jax.grad(total)(jnp.zeros(2)))
         [0.5 0.5]

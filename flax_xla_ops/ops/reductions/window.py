@@ -54,7 +54,7 @@ def reduce_window(
         base_dilation: The spacing of the operand's elements.
         window_dilation: The spacing of the window's elements.
 
-    Example:
+    Examples:
         >>> products = lambda x: ops.reduce_window(x, 1.0, jax.lax.mul, (2,)).sum()
         >>> print(jax.grad(products)(jnp.array([1.0, 3.0, 2.0, 4.0])))
         [3. 3. 7. 2.]

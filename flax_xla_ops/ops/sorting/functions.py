@@ -34,7 +34,7 @@ def sort(
         total_order: Order floats as IEEE 754 does: -NaN, -inf, -0, 0, inf, NaN. By default
             the zeros tie, and every NaN comes last.
 
-    Example:
+    Examples:
         >>> print(ops.sort(jnp.array([1.0, 0.0, -0.0]), total_order=True))
         [-0.  0.  1.]
     """
@@ -71,7 +71,7 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True)
 
     Of equal values the first comes first, whatever ``is_stable`` says.
 
-    Example:
+    Examples:
         >>> print(*ops.top_k(jnp.array([1, 5, 3]), 2))
         [5 3] [1 2]
     """

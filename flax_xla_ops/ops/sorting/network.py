@@ -27,7 +27,7 @@ def sort_with(
             permutation.
         dimension: What to sort along.
 
-    Example:
+    Examples:
         >>> print(*ops.sort_with([jnp.array([-3, 1, 2])], lambda a, b: abs(a) < abs(b)))
         [ 1  2 -3]
     """
