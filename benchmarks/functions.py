@@ -90,7 +90,7 @@ def workloads(seed: int) -> Iterator[tuple[str, Workload]]:
         yield f"gradient of 1000 steps, batch {batch}", twins(dense_loop, (256, 256), (batch, 256))
 
     long, rows = (pick((100_000, 300_000)),), (pick((64, 256)), pick((1000, 4096)))
-    for shape in long, rows, (pick((10_000, 30_000)), 8):
+    for shape in (1_000_000,), long, rows, (pick((10_000, 30_000)), 8):
         yield f"sort {shape}", twins(lambda m, x: m.sort(x), shape)
     yield f"sort_key_val {rows}", twins(lambda m, x: m.sort_key_val(x, -x), rows)
     yield f"gradient of sort {rows}", twins(with_gradient(lambda m, x: m.sort(x)), rows)

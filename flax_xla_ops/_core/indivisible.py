@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr
 
-from flax_xla_ops._core.linear import chosen, jvp_of_chosen, linear_map, replaced
+from flax_xla_ops._core.linear import linear_map
+from flax_xla_ops._core.selections import chosen, jvp_of_chosen, replaced
 
 
 def call_whole(f: Callable[..., Any], *args: jax.Array) -> Any:

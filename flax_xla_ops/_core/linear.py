@@ -4,17 +4,17 @@ A ``custom_jvp`` rule that pushes its tangents through ``linear_map`` has a back
 of its own, as with ``custom_vjp``, and still has forward mode and higher derivatives.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from flax_xla_ops._core.primitive import batch_first
+from flax_xla_ops._core.selections import chosen, jvp_of_chosen
 
-Item = TypeVar("Item")
 Map: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 """``(known, arrays) -> arrays``. It closes over no traced value."""
 
@@ -28,24 +28,6 @@ def linear_map(
     happens to be zero. ``backward`` returns one array for each tangent.
     """
     return _linear_p.bind(*known, *tangents, forward=forward, backward=backward, split=len(known))
-
-
-def chosen(items: Iterable[Item], flags: Iterable[bool]) -> list[Item]:
-    return [item for item, flag in zip(items, flags, strict=True) if flag]
-
-
-def replaced(items: Iterable[Any], flags: Iterable[bool], new: Iterable[Any]) -> list[Any]:
-    """``items``, with the flagged ones replaced by ``new`` in turn. It undoes ``chosen``."""
-    rest = iter(new)
-    return [next(rest) if flag else item for item, flag in zip(items, flags, strict=True)]
-
-
-def jvp_of_chosen(
-    f: Callable[..., Any], primals: Sequence[Any], flags: Sequence[bool], tangents: Sequence[Any]
-) -> Any:
-    """``jax.jvp`` by the flagged arguments alone. ``tangents`` are theirs."""
-    varied = chosen(primals, flags)
-    return jax.jvp(lambda *some: f(*replaced(primals, flags, some)), varied, list(tangents))
 
 
 def _apply(*operands: Any, forward: Map, backward: Map, split: int) -> list[Any]:

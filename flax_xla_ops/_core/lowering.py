@@ -14,7 +14,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from flax_xla_ops._core.mesh import Split, axis_names, device_count, left_to_xla, mesh_in_force
+from flax_xla_ops._core.mesh import Split, axis_names, device_count, mesh_in_force
 
 Algorithm: TypeAlias = Callable[..., Any]
 """``algorithm(*operands, split, **params)``."""
@@ -44,19 +44,6 @@ def lowering_rule(algorithm: Algorithm, lanes: Lanes, several: bool = False) -> 
         return lower(ctx.replace(avals_in=list(map(plain_type, types[:-1]))), *operands)
 
     return rule
-
-
-def partitioned(run: Callable[..., Any], operands: Any, out_specs: Any) -> Any:
-    """``left_to_xla``, with gradients inside a ``shard_map`` that leaves some axes Explicit.
-
-    JAX cannot carry what was computed on Auto axes out of such a region, so the backward
-    pass keeps only the operands. XLA merges what it recomputes.
-    """
-    split = any(entry for x in jax.tree.leaves(operands) for entry in jax.typeof(x).sharding.spec)
-    whole = partial(left_to_xla, run, out_specs=out_specs)
-    if split and jax.sharding.get_abstract_mesh().manual_axes:
-        return jax.checkpoint(whole, prevent_cse=False)(operands)
-    return whole(operands)
 
 
 def plain_type(aval: Any) -> ShapedArray:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -103,3 +104,16 @@ def left_to_xla(run: Callable[..., Any], operands: Any, out_specs: Any) -> Any:
     with jax.sharding.use_abstract_mesh(mesh):
         on_auto_axes = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=out_specs)
         return on_auto_axes(*operands)
+
+
+def partitioned(run: Callable[..., Any], operands: Any, out_specs: Any) -> Any:
+    """``left_to_xla``, with gradients inside a ``shard_map`` that leaves some axes Explicit.
+
+    JAX cannot carry what was computed on Auto axes out of such a region, so the backward
+    pass keeps only the operands. XLA merges what it recomputes.
+    """
+    split = any(entry for x in jax.tree.leaves(operands) for entry in jax.typeof(x).sharding.spec)
+    whole = partial(left_to_xla, run, out_specs=out_specs)
+    if split and jax.sharding.get_abstract_mesh().manual_axes:
+        return jax.checkpoint(whole, prevent_cse=False)(operands)
+    return whole(operands)

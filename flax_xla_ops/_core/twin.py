@@ -14,9 +14,9 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from flax_xla_ops._core.linear import chosen, jvp_of_chosen
 from flax_xla_ops._core.lowering import Algorithm, Lanes, lowering_rule
 from flax_xla_ops._core.primitive import compiled_primitive
+from flax_xla_ops._core.selections import chosen, jvp_of_chosen
 
 
 def swapping(

@@ -7,8 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import axis_names, device_count, inherited_spec, varying_axes
+from flax_xla_ops._core.mesh import (
+    axis_names,
+    device_count,
+    inherited_spec,
+    partitioned,
+    varying_axes,
+)
 from flax_xla_ops._core.region import current_region
 from flax_xla_ops.ops.buffers import append, layout, nan_where
 from flax_xla_ops.spmd import shard

@@ -15,10 +15,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad, batching, mlir
 
-from flax_xla_ops._core.linear import chosen, linear_map, replaced
+from flax_xla_ops._core.linear import linear_map
 from flax_xla_ops._core.lowering import Algorithm, lowering_rule
 from flax_xla_ops._core.mesh import WHOLE, Split, keep_whole, mesh_in_force
 from flax_xla_ops._core.primitive import bind, compiled_primitive
+from flax_xla_ops._core.selections import chosen, replaced
 from flax_xla_ops.ops.windows.axis import is_static
 
 Dims = tuple[int, ...]

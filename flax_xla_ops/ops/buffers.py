@@ -11,8 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import per_axis
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import replicate_unplaced
+from flax_xla_ops._core.mesh import partitioned, replicate_unplaced
 
 
 class Appended(NamedTuple):

@@ -12,9 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.dtypes import is_narrow
 from flax_xla_ops._core.fusion import Function
-from flax_xla_ops._core.linear import chosen, replaced
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import axis_names, replicate_unplaced
+from flax_xla_ops._core.mesh import axis_names, partitioned, replicate_unplaced
+from flax_xla_ops._core.selections import chosen, replaced
 from flax_xla_ops.ops.quantized import check_quantize, quantizing
 
 Labels: TypeAlias = Sequence[Hashable]

@@ -10,8 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import read_summing_wide
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import axis_names
+from flax_xla_ops._core.mesh import axis_names, partitioned
 
 
 @jax.jit

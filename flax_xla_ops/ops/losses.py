@@ -10,8 +10,7 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import widened
 from flax_xla_ops._core.fusion import materialize
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import inherited_spec, replicate_unplaced, vary_alike
+from flax_xla_ops._core.mesh import inherited_spec, partitioned, replicate_unplaced, vary_alike
 from flax_xla_ops.ops.windows.axis import ceil_div, is_static
 
 _LEAST_ROWS, _LEAST_LOGITS = 256, 1 << 20

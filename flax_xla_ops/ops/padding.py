@@ -9,8 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import widened
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import inherited_spec
+from flax_xla_ops._core.mesh import inherited_spec, partitioned
 from flax_xla_ops.ops.windows.axis import dilated
 
 Edges = Sequence[tuple[int, int, int]]

@@ -13,8 +13,7 @@ from jax.typing import ArrayLike
 from flax_xla_ops._core.arguments import frozen
 from flax_xla_ops._core.fusion import snapshot
 from flax_xla_ops._core.linear import linear_map
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import inherited_spec
+from flax_xla_ops._core.mesh import inherited_spec, partitioned
 from flax_xla_ops._core.twin import swapping
 from flax_xla_ops.ops.blocks import Dims, Starts, cut_dims, read_block, write_block
 

@@ -11,7 +11,7 @@ from jax.extend import linear_util
 from jax.extend.core import JaxprEqn
 
 from flax_xla_ops._core.jaxprs import Rewriter
-from flax_xla_ops._core.linear import chosen, replaced
+from flax_xla_ops._core.selections import chosen, replaced
 from flax_xla_ops.ops.conv.primitive import CONV
 from flax_xla_ops.ops.sorting.twins import SORT, TOP_K
 from flax_xla_ops.rewrite import pools

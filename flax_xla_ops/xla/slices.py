@@ -10,8 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import inherited_spec
+from flax_xla_ops._core.mesh import inherited_spec, partitioned
 from flax_xla_ops.ops.gathers import clamped_gather
 from flax_xla_ops.ops.padding import padded, padded_shape
 from flax_xla_ops.ops.windows.axis import is_static

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import per_axis
 from flax_xla_ops._core.dtypes import widened
-from flax_xla_ops._core.lowering import partitioned
 from flax_xla_ops._core.mesh import (
     inherited_spec,
     is_partitioned,
+    partitioned,
     replicate_unplaced,
     vary_alike,
 )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import partitioned
 
 
 def as_matrices(a: ArrayLike, *, square: bool) -> jax.Array:

@@ -9,8 +9,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import is_narrow, widened
-from flax_xla_ops._core.linear import chosen, jvp_of_chosen
 from flax_xla_ops._core.scalars import ScalarFunction
+from flax_xla_ops._core.selections import chosen, jvp_of_chosen
 from flax_xla_ops.ops.linalg import matrices as m
 from flax_xla_ops.ops.linalg.eigen import eigh
 

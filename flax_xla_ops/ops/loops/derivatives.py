@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
 from flax_xla_ops._core.dtypes import widened
-from flax_xla_ops._core.linear import chosen, replaced
+from flax_xla_ops._core.selections import chosen, replaced
 from flax_xla_ops.ops.loops.reversal import fold_backwards, kept_if
 from flax_xla_ops.ops.loops.traced import Loop, State
 

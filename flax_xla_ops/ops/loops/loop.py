@@ -11,7 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import primitives
 
 from flax_xla_ops._core.arguments import integer
-from flax_xla_ops._core.linear import chosen, jvp_of_chosen, linear_map, replaced
+from flax_xla_ops._core.linear import linear_map
+from flax_xla_ops._core.selections import chosen, jvp_of_chosen, replaced
 from flax_xla_ops._core.twin import swapping
 from flax_xla_ops.ops.loops.derivatives import pull_back, push_forward
 from flax_xla_ops.ops.loops.traced import Loop, State

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import frozen
 from flax_xla_ops._core.fusion import snapshot
-from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import partitioned
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.reductions.reducers import (
     applied,

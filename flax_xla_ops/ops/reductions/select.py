@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import Padding
-from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import partitioned
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.reductions import sliding
 from flax_xla_ops.ops.reductions.reducers import Arrays, start_value, trace_reducer

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from flax_xla_ops._core.arguments import Padding
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import inherited_spec
+from flax_xla_ops._core.mesh import inherited_spec, partitioned
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.pool.functions import pooling_axes, window_extremes, window_sums
 from flax_xla_ops.ops.pool.kernels import identity

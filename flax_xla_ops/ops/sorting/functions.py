@@ -10,8 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import frozen
-from flax_xla_ops._core.lowering import partitioned
-from flax_xla_ops._core.mesh import inherited_spec
+from flax_xla_ops._core.mesh import inherited_spec, partitioned
 from flax_xla_ops.ops.sorting.order import total_order_key
 from flax_xla_ops.ops.sorting.twins import SORT, TOP_K
 

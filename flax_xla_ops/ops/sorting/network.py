@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from flax_xla_ops._core.linear import chosen, replaced
-from flax_xla_ops._core.lowering import partitioned
+from flax_xla_ops._core.mesh import partitioned
 from flax_xla_ops._core.scalars import ScalarFunction
+from flax_xla_ops._core.selections import chosen, replaced
 from flax_xla_ops.ops.sorting.order import reordered
 
 
