@@ -22,6 +22,7 @@ _VECTOR_WIDTH = 16
 _PIXELS_PER_CHUNK = 4096
 # Past this, glibc maps a buffer anew on each call, and page faults outweigh any saving.
 _MOST_SCRATCH_BYTES = 32 << 20
+_CACHED_BYTES = 12 << 20
 _MOST_COPIES_ON_A_MESH = 64
 # With the rows split over one mesh axis and replicated over another, older partitioners
 # add a convolution's kernel gradient up once for each replica.
@@ -146,14 +147,20 @@ def _by_winograd(problem: Problem) -> Plan | None:
         method, plain = strides.on_unit_steps(WINOGRAD), strides.unit_steps(problem)
     if plain.window not in ((2, 2), (3, 3), (4, 4)):
         return None
-    tiling = winograd.Tiling.best(replace(plain, batch=_chunk_size(problem)))
-    direct = tiling.problem.batch * problem.pixels / problem.batch * problem.taps
-    direct *= problem.inputs * problem.outputs / math.prod(axis.input_dilation for axis in axes)
-    scratch = _bytes(problem, 2 * tiling.stored * problem.groups)
-    blocks = 0 if plain is problem else winograd.COST_OF_A_COPY * tiling.stored / 3  # one more pass
-    if tiling.cost + blocks >= _direct_slowness(problem) * direct or scratch > _MOST_SCRATCH_BYTES:
+    direct = problem.pixels / problem.batch * problem.taps * problem.inputs * problem.outputs
+    direct *= _direct_slowness(problem) / math.prod(axis.input_dilation for axis in axes)
+
+    scratch = {}  # for each size of chunk that pays, the largest first
+    for size in (n for n in range(_chunk_size(problem), 0, -1) if problem.batch % n == 0):
+        tiling = winograd.Tiling.best(replace(plain, batch=size))
+        one_more_pass = 0 if plain is problem else winograd.COST_OF_A_COPY * tiling.stored / 3
+        if tiling.cost + one_more_pass < size * direct:
+            scratch[size] = _bytes(problem, 2 * tiling.stored * problem.groups)
+    chunk = min(scratch, key=lambda size: max(scratch[size], _CACHED_BYTES), default=None)
+    if chunk is None or scratch[chunk] > _MOST_SCRATCH_BYTES:
         return None
-    return Plan(_chunked(method, problem), "wide, small kernels need fewer products")
+    chunked = method if chunk == problem.batch else reductions.in_chunks(method, chunk)
+    return Plan(chunked, "wide, small kernels need fewer products")
 
 
 def _direct_slowness(problem: Problem) -> float:
