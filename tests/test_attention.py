@@ -41,6 +41,15 @@ def test_attention_is_stocks(data):
     assert_close(got, want, 2e-5)
 
 
+@pytest.mark.parametrize("low", [-1e4, -1e9, np.finfo("float32").min])
+def test_a_bias_that_hides_a_whole_row(low):
+    real = np.arange(150) < 100
+    bias = np.where(real[:, None] & real, 0, low).astype("float32")
+    arrays = [normal(1, 150, 1, 4, seed=i).round() for i in range(3)]  # so the scores are exact
+    runs = (with_gradients(partial(m.dot_product_attention, bias=bias)) for m in (ops, jax.nn))
+    assert_close(*(jax.jit(run)(*arrays) for run in runs))
+
+
 def test_attention_without_a_batch_with_its_residual():
     x = normal(200, 2, 4)
     run = partial(ops.dot_product_attention, x, x, x, is_causal=True, return_residual=True)

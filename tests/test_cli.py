@@ -51,8 +51,10 @@ def test_a_folder_of_images_from_training_to_prediction(command, tmp_path):
 
     scores = json.loads(command("evaluate --mesh data=2 --batch-size 3", out))
     assert scores["test_accuracy"] == lines(out)[-1]["test_accuracy"]
-    files = sorted(Path("photos").glob("*/[0-4].PNG"))
-    rows = [row.split("\t") for row in command("predict", out, *files).splitlines()]
+    files = [Path("photos/sac éclairé/0.PNG"), *sorted(Path("photos/dark trousers").iterdir())]
+    rows = [
+        row.split("\t") for row in command("predict", out, files[0], files[1].parent).splitlines()
+    ]
     assert [row[:2] for row in rows] == [[str(path), path.parent.name] for path in files]
 
     with pytest.raises(ValueError, match="knows the 2 classes"):
@@ -90,7 +92,10 @@ def test_a_run_of_format_1_opens_whole(command, tmp_path):
     """It was stopped at step 3 of 6, on the data that ``photos`` writes."""
     stored = Path(__file__).parent / "data" / "run_format_1"
     shutil.unpack_archive(stored.with_suffix(".zip"), "run")
-    command(f"train {MOBILENET} --steps 6 --out run --dataset", photos(tmp_path / "photos"))
+    command(
+        f"train {MOBILENET} --steps 6 --learning-rate 0.01 --out run --dataset",
+        photos(tmp_path / "photos"),
+    )
     want = json.loads(Path("run/unbroken.json").read_text())
     np.testing.assert_allclose([record["loss"] for record in lines(Path("run"))], want, rtol=1e-4)
 
@@ -114,24 +119,44 @@ def test_mistakes_are_named(command, text, message):
     assert not any(Path("runs").iterdir())
 
 
-def test_two_processes_match_one(command, tmp_path):
+def two_processes(text, *of_each):
+    """Starts them, and returns a function that gives each one's exit status and last message."""
     with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    train = f"train {MOBILENET} --steps 6 --checkpoint-every 3 --augment shift --image-size 8"
+        text += f" --devices 2 --processes 2 --coordinator 127.0.0.1:{free.getsockname()[1]}"
     program = [sys.executable, "-c", "from flax_xla_ops.training.cli import main; main()"]
-    hosts = f"--mesh fsdp=4 --devices 2 --coordinator {address} --processes 2 --out two"
-    environment = os.environ | {
-        "XDG_CACHE_HOME": str(tmp_path),
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": "cache",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     }
-    arguments = f"{train} {hosts} --process-id".split()
-    workers = [subprocess.Popen([*program, *arguments, i], env=environment) for i in "01"]
-    try:
-        command(train, "--out", "one")
-        assert [worker.wait(300) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    how = {"env": os.environ | settings, "stderr": subprocess.PIPE, "text": True}
+    workers = [
+        subprocess.Popen([*program, *f"{text} {own} --process-id {i}".split()], **how)
+        for i, own in enumerate(of_each)
+    ]
+
+    def finished():
+        try:
+            messages = [worker.communicate(timeout=300)[1] for worker in workers]
+            return [worker.returncode for worker in workers], messages
+        finally:
+            for worker in workers:
+                worker.kill()
+
+    return finished
+
+
+def test_two_processes_match_one(command):
+    train = f"train {MOBILENET} --steps 6 --checkpoint-every 3 --augment shift --image-size 8"
+    finished = two_processes(f"{train} --mesh fsdp=4 --out two", "", "")
+    command(train, "--out", "one")
+    statuses, messages = finished()
+    assert statuses == [0, 0], messages
     assert lines(Path("two")) == [pytest.approx(record, rel=1e-4) for record in lines(Path("one"))]
     scores = json.loads(command("evaluate two --batch-size 8"))
     assert scores["test_loss"] == pytest.approx(lines(Path("one"))[-1]["test_loss"], rel=1e-4)
+    assert not any(Path("cache").glob("*"))  # the next run would hang on it
+
+    statuses, messages = two_processes(f"{train} --out other", "", "--learning-rate 0.3")()
+    assert statuses == [1, 1]
+    assert all("Process 1 has other options" in message for message in messages)

@@ -189,7 +189,7 @@ OTHER_DATA = Dataset(DATA.test, DATA.test, DATA.classes)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda: {"steps": 13, "seed": 1}, r"steps 12 \(now 13\), seed 0 \(now 1\)"),
+        (lambda: {"steps": 13, "seed": 1}, r"seed 0 \(now 1\), steps 12 \(now 13\)"),
         (lambda: {"data": OTHER_DATA}, "data_fingerprint"),
         (lambda: {"model": Tiny(width=4)}, "shapes_fingerprint"),
         (lambda: {"optimizer": optax.sgd(0.1, momentum=0.9)}, "optimizer.0.trace"),
@@ -212,6 +212,13 @@ def test_files_of_another_program_are_left_alone(tmp_path):
     with pytest.raises(FileExistsError, match="not from a run of ours"):
         run(tmp_path)
     assert (tmp_path / "metrics.jsonl").read_text() == "theirs"
+
+
+def test_a_damaged_line_is_named(tmp_path, unbroken):
+    out = shutil.copytree(unbroken[0], tmp_path / "run")
+    (out / "metrics.jsonl").write_text("step,loss\n")
+    with pytest.raises(ValueError, match="jsonl has a damaged line, b'step,loss"):
+        run(out)
 
 
 def test_a_later_format_is_refused(tmp_path, unbroken):

@@ -1,5 +1,7 @@
 """Orbax checkpoints: named arrays, and JSON about them. Nothing is pickled."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
-from flax_xla_ops.training.folders import CHECKPOINTS, FORMAT, check_format
+from flax_xla_ops.training.folders import CHECKPOINTS, FORMAT, MAKE_ROOM, check_format
 from flax_xla_ops.training.names import by_name, map_named
 
 _KEPT = 2
@@ -48,7 +50,7 @@ class Checkpoints:
             kept = f"The checkpoint of step {before} is intact. " if before else ""
             raise OSError(
                 f"Step {step} could not be saved in {self._path}: {_cause(error)}. {kept}"
-                "Make room there, and run the same again."
+                + MAKE_ROOM
             ) from error
 
     def restore(self, like: Any) -> Any:
@@ -82,6 +84,8 @@ def _cause(error: BaseException) -> str:
     """Without TensorStore's pages of detail."""
     if error.__cause__ is not None:
         return _cause(error.__cause__)
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return os.strerror(int(code[1]))
     return getattr(error, "strerror", None) or str(error).partition(" [")[0]
 
 

@@ -117,7 +117,9 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
 
 def _predict(command: argparse.ArgumentParser) -> None:
     command.add_argument("run", metavar="DIR", help=_RUN)
-    command.add_argument("images", metavar="IMAGE", nargs="+", type=Path)
+    command.add_argument(
+        "images", metavar="IMAGE", nargs="+", type=Path, help="or a folder of them"
+    )
     add = _group(command, "output")
     add("--top", "classes to print for each image", 1, **_integer(1))
     add("--masks", "where a U-Net's masks go", type=Path, metavar="DIR")

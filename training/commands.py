@@ -16,7 +16,8 @@ from flax_xla_ops.training import loop, scoring, trained
 from flax_xla_ops.training.blueprints import Blueprint, check_options, compute_options, streams
 from flax_xla_ops.training.data import DEFAULT_DATASETS, Dataset, load_dataset
 from flax_xla_ops.training.data.fingerprints import digest
-from flax_xla_ops.training.folders import TOKENIZER
+from flax_xla_ops.training.data.folders import images_in
+from flax_xla_ops.training.folders import RUNS, TOKENIZER
 from flax_xla_ops.training.options import Options
 
 _FINE_TUNING_RATE = 1e-4
@@ -75,7 +76,10 @@ def predict(arguments: Namespace) -> None:
     run = trained.load(arguments.run)
     if arguments.masks and run.task != "segment":
         raise ValueError("--masks is for a model that labels each pixel, and this one does not.")
-    for path, chances in zip(arguments.images, run.predict(arguments.images), strict=True):
+    paths = [Path(p) for x in arguments.images for p in (images_in(x) if x.is_dir() else [x])]
+    if not paths:
+        raise FileNotFoundError(f"{arguments.images[0]} holds no images.")
+    for path, chances in zip(paths, run.predict(paths), strict=True):
         if run.task == "segment":
             mask = chances.argmax(-1)
             chances = np.bincount(mask.ravel(), minlength=len(run.classes)) / mask.size
@@ -145,7 +149,7 @@ def _default_folder(arguments: Namespace, options: Options, about: dict[str, Any
     """The same for the same settings, so that repeating a command resumes."""
     words = "-".join(Path(name).name for name in (arguments.model, arguments.dataset))
     settings = json.dumps([asdict(options) | {"checkpoint_every": None}, about], sort_keys=True)
-    return Path("runs", re.sub(r"[^\w.-]+", "_", f"{words}-{digest(settings)[:6]}"))
+    return Path(RUNS, re.sub(r"[^\w.-]+", "_", f"{words}-{digest(settings)[:6]}"))
 
 
 def _absolute(place: str | None) -> str | None:

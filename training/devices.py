@@ -1,5 +1,6 @@
 """Setting JAX up for a command: devices, hosts, memory and the compilation cache."""
 
+import logging
 import math
 import os
 from argparse import Namespace
@@ -20,7 +21,12 @@ def start(arguments: Namespace) -> Mesh:
     if arguments.devices is not None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", arguments.devices)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    for noisy in "absl", "asyncio":  # they log pages about a failed save, which is reported anyway
+        logging.getLogger(noisy).setLevel(logging.CRITICAL)
+    if arguments.coordinator:
+        jax.config.update("jax_enable_compilation_cache", False)  # see hosts.check_alike
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    elif "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "flax_xla_ops" / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

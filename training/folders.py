@@ -14,6 +14,9 @@ FORMAT = 1
 
 SETTINGS, METRICS, CURVES = "run.json", "metrics.jsonl", "curves.png"
 CHECKPOINTS, TOKENIZER = "checkpoints", "tokenizer.json"
+RUNS = "runs"
+"""Where the command line puts them by default."""
+MAKE_ROOM = "Make room there, and run the same again."
 _LOCK = ".lock"
 _MAY_CHANGE = ("options.checkpoint_every", "about.found_at.")
 
@@ -60,26 +63,30 @@ def claimed(folder: Path, settings: dict[str, Any], files: Mapping[str, Path]) -
     with held:
         owned = (*files, METRICS, CURVES, CHECKPOINTS)
         if (folder / SETTINGS).exists():
-            _check_same(folder, read_settings(folder), json.loads(json.dumps(settings)))
+            _check_same(folder, comparable(read_settings(folder)), comparable(settings))
         elif taken := [name for name in owned if (folder / name).exists()]:
             raise FileExistsError(
                 f"{folder} holds {taken[0]}, which is not from a run of ours. "
                 "Choose another folder."
             )
         try:
-            _write_whole(folder / SETTINGS, json.dumps(settings, indent=2).encode())
+            write_whole(folder / SETTINGS, json.dumps(settings, indent=2).encode())
             for name, source in files.items():
-                _write_whole(folder / name, source.read_bytes())
+                write_whole(folder / name, source.read_bytes())
             yield
         finally:
             if not _has_results(folder):  # so a mistake in the options does not claim it
                 _clear(folder, (*owned, SETTINGS, _LOCK), remove=not was_there)
 
 
-def _check_same(folder: Path, saved: dict[str, Any], given: dict[str, Any]) -> None:
-    before, now = dict(_flat(saved)), dict(_flat(given))
-    changed = [name for name in before | now if before.get(name) != now.get(name)]
-    if changed := [name for name in changed if not name.startswith(_MAY_CHANGE)]:
+def comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that must stay the same throughout a run, by their dotted names."""
+    pairs = _flat(json.loads(json.dumps(settings, sort_keys=True)))
+    return {name: value for name, value in pairs if not name.startswith(_MAY_CHANGE)}
+
+
+def _check_same(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
         first = ", ".join(
             f"{name.rpartition('.')[2]} {before.get(name)!r} (now {now.get(name)!r})"
             for name in changed[:3]
@@ -98,13 +105,15 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + name, value
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     if path.is_file() and path.read_bytes() == content:
         return
     draft = path.with_name(f".{path.name}.draft")
     try:
         draft.write_bytes(content)
         draft.replace(path)
+    except OSError as error:
+        raise OSError(f"{path} could not be written: {error.strerror}. {MAKE_ROOM}") from error
     finally:
         draft.unlink(missing_ok=True)
 

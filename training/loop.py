@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import optax
 from flax import nnx
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from flax_xla_ops import spmd
 from flax_xla_ops.spmd.meshes import describe
+from flax_xla_ops.training import hosts
 from flax_xla_ops.training.checkpoints import Checkpoints
 from flax_xla_ops.training.data import Dataset
 from flax_xla_ops.training.data.fingerprints import digest
-from flax_xla_ops.training.folders import FORMAT, claimed
+from flax_xla_ops.training.folders import FORMAT, claimed, comparable
 from flax_xla_ops.training.learner import Learner
 from flax_xla_ops.training.names import by_name
 from flax_xla_ops.training.optimizers import adamw
@@ -78,10 +78,8 @@ def train(
             "data_fingerprint": dataset.fingerprint,
             "shapes_fingerprint": digest(sorted(shapes)),
         }
-        if first:
-            stack.enter_context(claimed(folder, settings, files or {}))
-        with jax.set_mesh(None):
-            multihost_utils.sync_global_devices("claimed")
+        hosts.check_alike(digest(comparable(settings), options.checkpoint_every, mesh.shape))
+        hosts.on_first(lambda: stack.enter_context(claimed(folder, settings, files or {})))
         saved = stack.enter_context(closing(Checkpoints(folder, writing=True)))
         check_fits(model, dataset, options.batch_size // options.accumulate)
         learner = Learner(model, optimizer or adamw(options), options.accumulate)
@@ -134,6 +132,7 @@ def _run(
             if saving:
                 saved.save(step, learner.state, settings)
             if stop:
+                progress.close()
                 say(f"Saved step {step}. Run the same again to resume.")
                 raise exit_for(stop)
 

@@ -1,13 +1,15 @@
 """``metrics.jsonl``, and ``curves.png`` drawn from it."""
 
+import io
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import TypeAlias
 
-from flax_xla_ops.training.folders import CURVES, METRICS
+from flax_xla_ops.training.folders import CURVES, MAKE_ROOM, METRICS, write_whole
 
 Record: TypeAlias = dict[str, float]
 
@@ -23,11 +25,17 @@ class Metrics:
         lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         whole = takewhile(lambda line: line.endswith(b"\n"), lines[:step])
         self.records: list[Record] = list(
-            takewhile(lambda r: r["step"] <= step, map(json.loads, whole))
+            takewhile(lambda r: r["step"] <= step, map(self._parsed, whole))
         )
         self._size = sum(map(len, lines[: len(self.records)]))
         if writes and lines:
             os.truncate(self._path, self._size)
+
+    def _parsed(self, line: bytes) -> Record:
+        with suppress(ValueError):
+            if isinstance(record := json.loads(line), dict) and "step" in record:
+                return record
+        raise ValueError(f"{self._path} has a damaged line, {line[:60]!r}. Mend or delete it.")
 
     def add(self, record: Record, *, durably: bool) -> None:
         """``durably`` waits for the disk, so that no checkpoint gets ahead of its records."""
@@ -46,7 +54,7 @@ class Metrics:
                 os.truncate(self._path, self._size)
             raise OSError(
                 f"Step {record['step']} could not be written to {self._path}: {error.strerror}. "
-                "Make room there, and run the same again to resume from the last checkpoint."
+                + MAKE_ROOM
             ) from error
         self._size += len(line)
 
@@ -66,4 +74,5 @@ def plot_curves(history: Sequence[Record], folder: Path) -> None:
         axes.plot(*series(f"test_{name}"), "o-", label="test set")
         axes.set(xlabel="step", title=name.capitalize(), ylim=(0, None if name == "loss" else 1.02))
         axes.legend()
-    figure.savefig(folder / CURVES, dpi=120)
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
+    write_whole(folder / CURVES, picture.getvalue())

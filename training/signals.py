@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
+from flax_xla_ops.training.hosts import from_each
 
 
 @contextmanager
@@ -30,10 +28,7 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
         restore()
 
     def anywhere() -> int:
-        if jax.process_count() == 1:
-            return received[0]
-        with jax.set_mesh(None):
-            return int(multihost_utils.process_allgather(np.int32(received[0])).max())
+        return max(map(int, from_each(str(received[0]))))
 
     for number, handler in before.items():
         if handler != signal.SIG_IGN:

@@ -15,7 +15,7 @@ from flax_xla_ops import models
 from flax_xla_ops.training.blueprints import Blueprint
 from flax_xla_ops.training.checkpoints import Checkpoints
 from flax_xla_ops.training.data import load_tokenizer, read_image
-from flax_xla_ops.training.folders import CHECKPOINTS, SETTINGS, TOKENIZER, read_settings
+from flax_xla_ops.training.folders import CHECKPOINTS, RUNS, SETTINGS, TOKENIZER, read_settings
 from flax_xla_ops.training.learner import State
 from flax_xla_ops.training.scoring import model_inputs
 
@@ -47,7 +47,9 @@ class Trained:
         if self.task == "text":
             raise ValueError("This model continues text, and takes no images. Use generate.")
         for start in range(0, len(images), _IMAGES_AT_ONCE):
-            batch = [read_image(path, self.shape) for path in images[start:][:_IMAGES_AT_ONCE]]
+            batch = [
+                read_image(path, self.shape) for path in images[start : start + _IMAGES_AT_ONCE]
+            ]
             yield from np.asarray(_probabilities(self.model, np.stack(batch)))
 
     def generate(self, prompt: str, tokens: int | None = None, **sampling: Any) -> str:
@@ -99,7 +101,8 @@ def restore(model: nnx.Module, folder: str | PathLike[str]) -> int:
 def is_pretrained(source: str) -> bool:
     """A folder with a ``config.json``, or ``owner/name`` where ``owner`` is no folder here."""
     path = Path(source)
-    return (path / "config.json").exists() or (len(path.parts) == 2 and not path.parent.exists())
+    is_name = len(path.parts) == 2 and path.parts[0] != RUNS and not path.parent.exists()
+    return is_name or (path / "config.json").exists()
 
 
 def from_pretrained(loaded: models.Pretrained) -> Trained:

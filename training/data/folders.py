@@ -49,6 +49,11 @@ def folder_dataset(root: Path, size: tuple[int, int] | None, channels: int | Non
     return image_dataset(*splits, classes, size, channels)
 
 
+def images_in(folder: Path) -> list[str]:
+    """The image files at any depth, in order."""
+    return sorted(_images_under(str(folder), frozenset()), key=_portable)
+
+
 def _layout(root: Path) -> tuple[Path, list[Path]]:
     """The folder of training classes, and those that may hold test classes, best first."""
     folders = {name.lower(): folder for name, folder in _subfolders(root).items()}
@@ -59,10 +64,7 @@ def _layout(root: Path) -> tuple[Path, list[Path]]:
 
 
 def _files_by_class(folder: Path) -> Files:
-    return {
-        name: sorted(_images_under(str(subfolder), frozenset()), key=_portable)
-        for name, subfolder in _subfolders(folder).items()
-    }
+    return {name: images_in(subfolder) for name, subfolder in _subfolders(folder).items()}
 
 
 def _subfolders(folder: Path) -> dict[str, Path]:

@@ -110,13 +110,15 @@ def _grouped(tiling: Tiling, scale: Any, *operands: Any) -> tuple[jax.Array, jax
     # Wide, so that each block's share of a gradient is summed in float32.
     q, k, v = (by_group(widened(x).swapaxes(1, 2)) for x in (q, k, v))
     bias, mask = jax.tree.map(by_group, (None if bias is None else bias.astype(q.dtype), mask))
-    y, log_sum = attend(tiling, Operands(q * scale, k, v, bias, mask, by_example(key_lengths)))
+    y, highest, log_sum = attend(
+        tiling, Operands(q * scale, k, v, bias, mask, by_example(key_lengths))
+    )
     if jax.tree.leaves((bias, mask, key_lengths, tiling.before)):  # a query may see nothing
-        y = jnp.where(log_sum <= MASKED, v.mean(-2, keepdims=True), y)
+        y = jnp.where(highest == MASKED, v.mean(-2, keepdims=True), y)
     if query_lengths is not None:
         y = jnp.where(jnp.arange(queries)[:, None] < by_example(query_lengths), y, 0)
     y = y.reshape(batch, heads, queries, depth).swapaxes(1, 2)
-    log_sum = lax.stop_gradient(log_sum).reshape(batch, heads, queries).swapaxes(1, 2)
+    log_sum = lax.stop_gradient(highest + log_sum).reshape(batch, heads, queries).swapaxes(1, 2)
     return y.astype(tiling.dtype), log_sum.astype(tiling.dtype)
 
 

@@ -13,32 +13,33 @@ from flax_xla_ops.ops.attention.tiles import Operands, Places, Tiling
 MASKED = -0.7 * float(np.finfo("float32").max)
 """A hidden key's score, as in JAX."""
 
-Pair = tuple[jax.Array, jax.Array]
+Results = tuple[jax.Array, jax.Array, jax.Array]
+"""The output, each query's highest score, and the logarithm of its weights' sum relative to that.
+
+Added up, a large score would round the logarithm away.
+"""
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def attend(tiling: Tiling, operands: Operands) -> Pair:
-    """The output, and the logarithm of each query's sum of exponentials."""
-
-    def tile(places: Places, operands: list[Operands], _: None) -> Pair:
+def attend(tiling: Tiling, operands: Operands) -> Results:
+    def tile(places: Places, operands: list[Operands], _: None) -> Results:
         scores = _scores(tiling, places, *operands)
         highest = scores.max(-1, keepdims=True)
         weights = materialize(jnp.exp(scores - highest))
         total = weights.sum(-1, keepdims=True)
-        return _mixed(tiling, weights, operands[0].value) / total, highest + jnp.log(total)
+        return _mixed(tiling, weights, operands[0].value) / total, highest, jnp.log(total)
 
     return tiling.map(tile, [operands], None)
 
 
 @attend.defjvp
-def _attend_jvp(tiling: Tiling, primals: Any, tangents: Any) -> tuple[Pair, Pair]:
+def _attend_jvp(tiling: Tiling, primals: Any, tangents: Any) -> tuple[Results, Results]:
     """Its transpose is flash attention's backward pass: five products for each tile."""
 
     @partial(jax.checkpoint, prevent_cse=False)
-    def tile(places: Places, operands: list[Operands], results: Pair) -> Pair:
-        (x, dx), (y, log_sum) = operands, results
-        unless_empty = jnp.where(log_sum <= MASKED, -MASKED, log_sum)
-        weights = materialize(jnp.exp(_scores(tiling, places, x) - unless_empty))
+    def tile(places: Places, operands: list[Operands], results: Results) -> Any:
+        (x, dx), (y, highest, log_sum) = operands, results
+        weights = materialize(jnp.exp(_scores(tiling, places, x) - highest - log_sum))
         dscores = _paired(tiling, dx.query, x.key) + _paired(tiling, x.query, dx.key)
         moved = weights * (dscores if dx.bias is None else dscores + dx.bias)
         dlog_sum = moved.sum(-1, keepdims=True)
@@ -46,7 +47,8 @@ def _attend_jvp(tiling: Tiling, primals: Any, tangents: Any) -> tuple[Pair, Pair
         return dy, dlog_sum
 
     results = attend(tiling, *primals)
-    return results, tiling.map(tile, [*primals, Operands(*tangents[0][:4])], results)
+    dy, dlog_sum = tiling.map(tile, [*primals, Operands(*tangents[0][:4])], results)
+    return results, (dy, jnp.zeros_like(results[1]), dlog_sum)  # any offset gives the same weights
 
 
 def _scores(tiling: Tiling, places: Places, x: Operands) -> jax.Array:
