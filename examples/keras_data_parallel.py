@@ -30,7 +30,12 @@ def main(epochs: int = 5) -> list[float]:
         model = network()
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile(keras.optimizers.Adam(3e-3), loss, metrics=["accuracy"])
-        return model.fit(images, labels, batch_size=64, epochs=epochs).history["loss"]
+        # XLA can deadlock if many steps queue up on more CPU devices than there are cores.
+        wait = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda _, logs: float(logs["loss"])
+        )
+        history = model.fit(images, labels, batch_size=64, epochs=epochs, callbacks=[wait]).history
+    return history["loss"]
 
 
 if __name__ == "__main__":

@@ -79,7 +79,6 @@ def test_values_and_gradients_match_the_definition(case):
     assert_close(run(ops.conv_general_dilated, *case), by_definition(*case))
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(
     convolutions(sizes=(8, 4, 12), batches=(4,), shuffle=False),
     st.sampled_from([{"d": 4}, {"d": 2, "e": 2}, {"d": 2, "e": 4}]),

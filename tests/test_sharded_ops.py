@@ -235,8 +235,9 @@ def test_out_sharding_is_obeyed():
 
 
 def test_contractions_have_the_signatures_of_stock():
-    assert inspect.signature(ops.dot_general) == inspect.signature(lax.dot_general)
-    assert inspect.signature(ops.einsum) == inspect.signature(jnp.einsum)
+    for ours, stock in (ops.dot_general, lax.dot_general), (ops.einsum, jnp.einsum):
+        *shared, added = inspect.signature(ours).parameters.values()
+        assert (shared, added.name) == ([*inspect.signature(stock).parameters.values()], "quantize")
 
 
 WINDOW = (1, 3, 3, 1), (1, 2, 2, 1), "SAME"
