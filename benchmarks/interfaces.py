@@ -51,7 +51,7 @@ def _xla(ours: bool, features: int, groups: int) -> Any:
         return _ops(False, features, groups)
     numbers = lax.conv_dimension_numbers((1,) * 4, (1,) * 4, NHWC)
     return lambda x, w: xla_conv_v2(
-        x, w, (1, 1), [(1, 1)] * 2, (1, 1), (1, 1), groups, numbers, b""
+        x, w, (1, 1), [(1, 1)] * 2, (1, 1), (1, 1), groups, numbers, b"", x.dtype
     )
 
 

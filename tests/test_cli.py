@@ -92,8 +92,9 @@ def test_a_run_of_format_1_opens_whole(command, tmp_path):
     """It was stopped at step 3 of 6, on the data that ``photos`` writes."""
     stored = Path(__file__).parent / "data" / "run_format_1"
     shutil.unpack_archive(stored.with_suffix(".zip"), "run")
+    options = "--steps 6 --learning-rate 0.01 --schedule cosine --weight-decay 0.05"
     command(
-        f"train {MOBILENET} --steps 6 --learning-rate 0.01 --out run --dataset",
+        f"train {MOBILENET} {options} --out run --dataset",
         photos(tmp_path / "photos"),
     )
     want = json.loads(Path("run/unbroken.json").read_text())

@@ -64,9 +64,9 @@ def interrupted(step, action):
 def test_the_history_is_a_plain_optax_loops(unbroken):
     out, trained, history = unbroken
     model = Tiny()
-    schedule = optax.warmup_cosine_decay_schedule(0.01, 0.02, 1, 12)
+    schedule = jax.numpy.array([0.01, *np.linspace(0.02, 0, 12)]).__getitem__
     matrices = jax.tree_util.Partial(jax.tree.map, lambda x: x.ndim > 1)
-    adamw = optax.adamw(schedule, weight_decay=0.05, mask=matrices)
+    adamw = optax.adamw(schedule, weight_decay=0.15, mask=matrices)
     optimizer = nnx.Optimizer(model, adamw, wrt=nnx.Param)
 
     @nnx.jit

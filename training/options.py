@@ -27,8 +27,8 @@ class Options:
     batch_size: int = 64
     accumulate: int = 1
     learning_rate: float = 0.02
-    schedule: str = "cosine"
-    weight_decay: float = 0.05
+    schedule: str = "linear"
+    weight_decay: float = 0.15
     augment: tuple[str, ...] = ()
     seed: int = 0
     evaluations: int = 5
