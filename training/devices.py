@@ -21,7 +21,8 @@ def start(arguments: Namespace) -> Mesh:
     if arguments.devices is not None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", arguments.devices)
-    for noisy in "absl", "asyncio":  # they log pages about a failed save, which is reported anyway
+    # These log pages about a failed save, which is reported anyway.
+    for noisy in "absl", "asyncio", "concurrent.futures":
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
     if arguments.coordinator:
         jax.config.update("jax_enable_compilation_cache", False)  # see hosts.check_alike
