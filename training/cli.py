@@ -29,7 +29,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         mesh = devices.start(parsed)
         run(parsed, mesh)
     except (ValueError, OSError, FloatingPointError, ImportError) as error:
-        sys.unraisablehook = lambda _: None  # a failed save's other writes fail after it
         print(f"flax-xla-ops: error: {' '.join(str(error).split())}", file=sys.stderr, flush=True)
         # A clean exit would wait for the other processes, which are waiting for this one.
         (os._exit if parsed.coordinator else sys.exit)(1)

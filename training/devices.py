@@ -3,8 +3,11 @@
 import logging
 import math
 import os
+import sys
+import warnings
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -21,9 +24,7 @@ def start(arguments: Namespace) -> Mesh:
     if arguments.devices is not None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", arguments.devices)
-    # These log pages about a failed save, which is reported anyway.
-    for noisy in "absl", "asyncio", "concurrent.futures":
-        logging.getLogger(noisy).setLevel(logging.CRITICAL)
+    _quieten_failed_saves()
     if arguments.coordinator:
         jax.config.update("jax_enable_compilation_cache", False)  # see hosts.check_alike
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
@@ -33,6 +34,19 @@ def start(arguments: Namespace) -> Mesh:
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     _join_hosts(arguments.coordinator, arguments.processes, arguments.process_id)
     return _mesh(arguments.mesh, every_device=arguments.devices or jax.process_count() > 1)
+
+
+def _quieten_failed_saves() -> None:
+    """Each write that a failed save leaves behind would print a page. The failure is reported."""
+
+    def unraisable(lost: Any) -> None:
+        if str(lost.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(lost)
+
+    sys.unraisablehook = unraisable
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
+    for name in "absl", "asyncio", "concurrent.futures":
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
 
 def _join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
