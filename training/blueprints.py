@@ -26,7 +26,6 @@ class Blueprint:
     def of(
         cls, name: str, sizes: dict[str, int], chosen: dict[str, Any], **how: str
     ) -> "Blueprint":
-        check_options(name, chosen)
         return cls(name, sizes | _defaults(name) | chosen, **how)
 
     def build(self, seed: int) -> nnx.Module:

@@ -122,7 +122,11 @@ def dropout_key(key: jax.Array | None, query: jax.Array, broadcast: bool) -> jax
     return None if key is None else key_exactly_for(key, () if broadcast else mask_axes(query))
 
 
-def check_inputs(inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
+def check_inputs(
+    inputs: Sequence[Any], options: Mapping[str, Any], decode: bool | None, lengths: Any
+) -> None:
+    if lengths is not None and not decode:
+        raise ValueError("lengths is for decoding. Without decode, hide padding with mask.")
     for x in (*inputs, *(x for name, x in options.items() if name.startswith("inputs_"))):
         if isinstance(x, jax.Array):
             check_whole_sequence(x, x.ndim - 2)

@@ -9,8 +9,8 @@ import jax
 from flax import linen
 
 from flax_xla_ops import ops
+from flax_xla_ops._core.signatures import extending
 from flax_xla_ops._layers import attention
-from flax_xla_ops._layers.signatures import extending
 from flax_xla_ops.linen._cache import create, read, store
 from flax_xla_ops.linen._lifting import takes_shards
 from flax_xla_ops.linen._linear import call_summing_wide, default_hooks
@@ -45,9 +45,7 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
     @extending(_STOCK.__call__)
     def __call__(self, *inputs: Any, lengths: Any = None, **options: Any) -> Any:
         """Attends. In decoding, only each row's first ``lengths`` tokens enter the cache."""
-        if lengths is not None and not self.decode:
-            raise ValueError("lengths is for decoding. Without decode, hide padding with mask.")
-        attention.check_inputs(inputs, options)
+        attention.check_inputs(inputs, options, self.decode, lengths)
         with linen.intercept_methods(_projecting_wide):
             return self._through_stock(inputs, lengths, options)
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from flax_xla_ops import ops
+from flax_xla_ops._core.signatures import extending
 from flax_xla_ops._layers import attention
 from flax_xla_ops._layers.products import product_for
-from flax_xla_ops._layers.signatures import extending
 from flax_xla_ops.nnx._cache import extend
 from flax_xla_ops.nnx._linear import LinearGeneral
 from flax_xla_ops.nnx._stock import view
@@ -76,9 +76,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         decode = self.decode if decode is None else decode
         if decode and self.cached_key is None:
             raise ValueError("decode is set, but there is no cache. Call init_cache first.")
-        if lengths is not None and not decode:
-            raise ValueError("lengths is for decoding. Without decode, hide padding with mask.")
-        attention.check_inputs(inputs, options)
+        attention.check_inputs(inputs, options, decode, lengths)
         # Stock does the projections, and reaches the cache through its attention_fn.
         attend = partial(self._attend, bool(decode), lengths)
         stock = view(self, nnx.MultiHeadAttention, attention_fn=attend)

@@ -8,8 +8,8 @@ from flax import nnx
 
 from flax_xla_ops import ops, spmd
 from flax_xla_ops._core.region import AxisNames, as_names
+from flax_xla_ops._core.signatures import extending
 from flax_xla_ops._layers.products import product_for
-from flax_xla_ops._layers.signatures import extending
 from flax_xla_ops.nnx._stock import call_summing_wide
 from flax_xla_ops.spmd.mapping import takes_shards
 from flax_xla_ops.spmd.tensor_parallel import Product, by_columns, by_rows, check_splits

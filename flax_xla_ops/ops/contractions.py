@@ -1,6 +1,5 @@
 """``einsum`` and ``dot_general``."""
 
-import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -11,27 +10,15 @@ from jax.extend.core import Jaxpr, Primitive, subjaxprs
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.dtypes import is_narrow
-from flax_xla_ops._core.fusion import Function
 from flax_xla_ops._core.mesh import axis_names, partitioned, replicate_unplaced
 from flax_xla_ops._core.selections import chosen, replaced
+from flax_xla_ops._core.signatures import extending
 from flax_xla_ops.ops.quantized import check_quantize, quantizing
 
 Labels: TypeAlias = Sequence[Hashable]
 
 
-def _signed_as(stock: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Shows ``stock``'s parameters, whose keywords differ between versions of JAX."""
-
-    def sign(function: Function) -> Function:
-        theirs, own = inspect.signature(stock), inspect.signature(function).parameters["quantize"]
-        signature = theirs.replace(parameters=[*theirs.parameters.values(), own])
-        function.__signature__ = signature  # type: ignore[attr-defined]
-        return function
-
-    return sign
-
-
-@_signed_as(lax.dot_general)
+@extending(lax.dot_general)
 def dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike,
@@ -65,7 +52,7 @@ def dot_general(
     return _contract(run, [lhs, rhs], labels, out_sharding, quantize)
 
 
-@_signed_as(jnp.einsum)
+@extending(jnp.einsum)
 def einsum(
     subscripts: Any,
     /,
