@@ -1,6 +1,9 @@
 """Control over what XLA's CPU back end fuses and unrolls."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 from typing import Any, TypeVar, cast
 
 import jax
@@ -15,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Longer fused loops compile slowly, and past about 64 terms LLVM stops vectorising them.
 _MOST_FUSED_TERMS = 49
 _TERMS_PER_PASS = 8
+_CHAINS = 4
 
 
 def materialize(x: jax.Array) -> jax.Array:
@@ -119,7 +123,43 @@ def fold(step: Callable[[Any, Carry], Carry], first: Carry, count: int) -> Carry
 
 def fused_sum(term: Callable[[Any], jax.Array], count: int) -> jax.Array:
     """``term(0) + ... + term(count - 1)``, by ``fold``."""
-    return fold(lambda index, total: lax.add(total, term(index)), term(0), count)
+    if not _CHAINS * _CHAINS <= count <= _MOST_FUSED_TERMS:
+        return fold(lambda index, total: lax.add(total, term(index)), term(0), count)
+    # In one long chain, each addition would wait for the last.
+    chains = (reduce(lax.add, map(term, range(i, count, _CHAINS))) for i in range(_CHAINS))
+    return reduce(lax.add, chains)
+
+
+def sum_by_block(
+    term: Callable[..., jax.Array], sizes: Sequence[int], block: Sequence[int]
+) -> jax.Array:
+    """Sums ``term(*place)`` over a grid, in one fused pass for each ``block``, which divides it."""
+    counts = [size // part for size, part in zip(sizes, block, strict=True)]
+    offsets = list(np.ndindex(*block))
+
+    def one_pass(number: Any) -> jax.Array:
+        corner = [at * part for at, part in zip(unravel(number, counts), block, strict=True)]
+        return fused_sum(lambda index: term(*map(add, corner, offsets[index])), len(offsets))
+
+    if (passes := math.prod(counts)) == 1:
+        return materialize(one_pass(0))
+    zero = lax.full_like(jax.eval_shape(lambda: term(*offsets[0])), 0)
+    return lax.fori_loop(0, np.int32(passes), lambda i, y: materialize(y + one_pass(i)), zero)
+
+
+def unravel(index: Any, sizes: Sequence[int]) -> list[Any]:
+    """The place of ``index``, counted in row-major order. What is known stays a Python integer."""
+    place: list[Any] = []
+    for size in reversed(sizes):
+        if size == 1:
+            place.insert(0, 0)
+        elif isinstance(index, int):
+            index, at = divmod(index, size)
+            place.insert(0, at)
+        else:
+            place.insert(0, lax.rem(index, lax.full_like(index, size)))
+            index = lax.div(index, lax.full_like(index, size))
+    return place
 
 
 def stacked(compute: Callable[[Any], jax.Array], count: int) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from flax_xla_ops.ops.slices import dynamic_slice
-from flax_xla_ops.ops.windows.axis import ceil_div, is_static
+from flax_xla_ops.ops.windows.axis import ceil_div, is_static, largest_divisor
 
 _QUERIES = 128
 _SCORES = 1 << 22
@@ -60,8 +60,8 @@ class Tiling:
         run: Any = partial(self._by_band, tile, queries, keys)
         if not self.on_a_mesh and is_static(batch, queries, keys):
             room = _SCORES // max(1, heads * min(queries, _QUERIES) * self._reach(queries, keys))
-            run = partial(_in_chunks, run, 1, _divisor(groups, room))
-            run = partial(_in_chunks, run, 0, _divisor(batch, room // groups))
+            run = partial(_in_chunks, run, 1, largest_divisor(groups, room))
+            run = partial(_in_chunks, run, 0, largest_divisor(batch, room // groups))
         return run((operands, rows))
 
     def _reach(self, queries: int, keys: int) -> int:
@@ -115,10 +115,6 @@ def _window(first: Any, size: int, x: jax.Array, dim: int) -> jax.Array:
         return x
     starts = [first if d == dim else jnp.zeros_like(first) for d in range(x.ndim)]
     return dynamic_slice(x, starts, [size if d == dim else n for d, n in enumerate(x.shape)])
-
-
-def _divisor(size: int, most: int) -> int:
-    return max(n for n in range(1, max(1, min(size, most)) + 1) if size % n == 0)
 
 
 def _in_chunks(f: Callable[[Any], Any], dim: int, size: int, arrays: Any) -> Any:

@@ -12,11 +12,13 @@ from typing import NamedTuple
 import jax
 
 from flax_xla_ops.ops.conv import reductions, strides, winograd
+from flax_xla_ops.ops.conv.broadcast import BROADCAST_PRODUCTS
 from flax_xla_ops.ops.conv.matmul import MATRIX_PRODUCT
 from flax_xla_ops.ops.conv.native import NATIVE, NATIVE_BY_PHASE
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.conv.shifted import SHIFTED_PRODUCTS
 from flax_xla_ops.ops.conv.winograd import WINOGRAD
+from flax_xla_ops.ops.windows.axis import largest_divisor
 
 _VECTOR_WIDTH = 16
 _PIXELS_PER_CHUNK = 4096
@@ -55,7 +57,7 @@ def _grouped(problem: Problem) -> Plan:
     ):
         return Plan(SHIFTED_PRODUCTS, "the groups are too narrow for matrix products")
     if not problem.on_a_mesh:
-        return _merging(_wide_groups, problem, problem.groups)
+        return _by_broadcast(problem) or _merging(_wide_groups, problem, problem.groups)
     on_each_device, uneven = divmod(problem.groups, problem.split.devices)
     if not uneven and _copies(problem) <= _MOST_COPIES_ON_A_MESH:
         batched = Plan(MATRIX_PRODUCT, "a batched product follows any split of the arrays")
@@ -64,10 +66,24 @@ def _grouped(problem: Problem) -> Plan:
     return Plan(reductions.on_whole_channels(looped.method), looped.reason)
 
 
+def _by_broadcast(problem: Problem) -> Plan | None:
+    strided = problem.input_is_dilated or (
+        problem.kernel_gradient and _copies(problem) < problem.taps
+    )
+    if problem.taps == 1 or problem.outputs > (32 if strided else 24):
+        return None
+    method = BROADCAST_PRODUCTS
+    if problem.kernel_gradient and not problem.batch_is_symbolic:  # each example has its own sums
+        sums = _bytes(problem, problem.taps * problem.groups * problem.inputs * problem.outputs)
+        if (size := largest_divisor(problem.batch, _CACHED_BYTES // sums)) < problem.batch:
+            method = reductions.in_chunks(method, size)
+    return Plan(method, "a group's outputs fill only a few vectors")
+
+
 def _merging(then: Callable[[Problem], Plan], problem: Problem, neighbours: int) -> Plan:
     """Widens narrow groups towards a vector, merging only within runs of ``neighbours``."""
     most = _VECTOR_WIDTH // max(problem.inputs, problem.outputs)
-    count = max((n for n in range(1, most + 1) if neighbours % n == 0), default=1)
+    count = largest_divisor(neighbours, most)
     # The zeros between merged groups would carry one vmapped example's NaN to the next.
     if count == 1 or (problem.groups_are_examples and not problem.kernel_gradient):
         return then(problem)

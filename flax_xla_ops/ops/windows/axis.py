@@ -106,6 +106,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+def largest_divisor(size: int, most: int) -> int:
+    """Of ``size``, up to ``most``. It is at least 1."""
+    return max(n for n in range(1, max(1, min(size, most)) + 1) if size % n == 0)
+
+
 def dilated(size: int, dilation: int) -> int:
     """The length of ``size`` elements that lie ``dilation`` apart."""
     return 0 if size == 0 else (size - 1) * dilation + 1

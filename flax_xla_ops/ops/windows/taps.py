@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops._core.fusion import materialize, unravel
 from flax_xla_ops.ops.windows.axis import Axes, ceil_div, dilated
 
 
@@ -31,26 +31,19 @@ def spatial_dims(x: jax.Array, axes: Axes) -> range:
 
 def tap_offsets(index: Any, axes: Axes) -> list[Any]:
     """The position in the window of tap ``index``, counted in row-major order."""
-    offsets = []
-    offset: Any
-    for axis in reversed(axes):
-        if axis.window == 1:
-            offset = 0
-        elif isinstance(index, int):
-            index, offset = divmod(index, axis.window)
-        else:
-            window = lax.full_like(index, axis.window)
-            index, offset = lax.div(index, window), lax.rem(index, window)
-        offsets.append(offset)
-    return offsets[::-1]
+    return unravel(index, [axis.window for axis in axes])
+
+
+def runs_at(offsets: Sequence[Any], axes: Axes) -> list[tuple[Any, int, int]]:
+    """Where the tap at this position in the window lies along each axis, as ``take`` wants it."""
+    return [
+        (offset * axis.dilation - axis.low, axis.out, axis.stride)
+        for offset, axis in zip(offsets, axes, strict=True)
+    ]
 
 
 def tap_runs(index: Any, axes: Axes) -> list[tuple[Any, int, int]]:
-    """Where tap ``index`` lies along each axis, as ``take`` wants it."""
-    return [
-        (offset * axis.dilation - axis.low, axis.out, axis.stride)
-        for offset, axis in zip(tap_offsets(index, axes), axes, strict=True)
-    ]
+    return runs_at(tap_offsets(index, axes), axes)
 
 
 def tap(x: jax.Array, index: Any, axes: Axes) -> jax.Array:
