@@ -47,6 +47,17 @@ def recompute_after(x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.
     return lax.select(never, lax.full_like(x, 0), x), cotangent
 
 
+def delayed(x: jax.Array, until: jax.Array) -> jax.Array:
+    """``x``, made to wait until ``until`` could be computed. For one device only.
+
+    Otherwise whatever needs no activation, such as a transformed kernel or a loop's first
+    value, is made when the step starts, and takes up memory until it is read.
+    """
+    first = lax.slice(until, [0] * until.ndim, [1] * until.ndim).reshape(())
+    _, never = snapshot(lax.ne(first, first) & lax.eq(first, first))
+    return lax.select(never, lax.full_like(x, 1), x)
+
+
 def respelled(x: jax.Array, reader: int) -> jax.Array:
     """``x``, written differently for each ``reader``.
 
@@ -131,7 +142,7 @@ def fused_sum(term: Callable[[Any], jax.Array], count: int) -> jax.Array:
 
 
 def sum_by_block(
-    term: Callable[..., jax.Array], sizes: Sequence[int], block: Sequence[int]
+    term: Callable[..., jax.Array], sizes: Sequence[int], block: Sequence[int], reads: jax.Array
 ) -> jax.Array:
     """Sums ``term(*place)`` over a grid, in one fused pass for each ``block``, which divides it."""
     counts = [size // part for size, part in zip(sizes, block, strict=True)]
@@ -144,6 +155,7 @@ def sum_by_block(
     if (passes := math.prod(counts)) == 1:
         return materialize(one_pass(0))
     zero = lax.full_like(jax.eval_shape(lambda: term(*offsets[0])), 0)
+    zero = delayed(zero, reads)
     return lax.fori_loop(0, np.int32(passes), lambda i, y: materialize(y + one_pass(i)), zero)
 
 
@@ -162,8 +174,24 @@ def unravel(index: Any, sizes: Sequence[int]) -> list[Any]:
     return place
 
 
-def stacked(compute: Callable[[Any], jax.Array], count: int) -> jax.Array:
-    """Stacks ``compute(i)`` for each ``i`` below ``count``, compiling it only once."""
+def stacked(
+    compute: Callable[[Any], jax.Array], count: int, reads: jax.Array | None = None
+) -> jax.Array:
+    """Stacks ``compute(i)`` for each ``i`` below ``count``, compiling it only once.
+
+    The stack is ``delayed`` until ``reads``.
+    """
     if count == 1:
         return compute(0)[None]
-    return lax.map(compute, lax.iota("int32", count))
+    if reads is None:
+        return lax.map(compute, lax.iota("int32", count))
+    one = jax.eval_shape(compute, np.int32(0))
+
+    def put(index: jax.Array, stack: jax.Array) -> jax.Array:
+        return lax.dynamic_update_index_in_dim(
+            stack, compute(index), index, 0, allow_negative_indices=False
+        )
+
+    return lax.fori_loop(
+        0, np.int32(count), put, delayed(lax.full((count, *one.shape), 0, one.dtype), reads)
+    )

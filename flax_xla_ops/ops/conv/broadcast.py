@@ -38,7 +38,7 @@ def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
             return value * take(weights, range(rank + 1), [(at, 1, 1) for at in place])
 
         sizes = weights.shape[: rank + 1]
-        y = sum_by_block(term, sizes, _dividing_block(sizes, _terms(problem)))
+        y = sum_by_block(term, sizes, _dividing_block(sizes, _terms(problem)), x)
         return interleave(_from_vectors(y, problem), phases)
 
     return frame.restore(by_phase(apply, w, frame.axes, problem.pixel_type(x.shape[:1])))
@@ -60,7 +60,7 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
             g, dims, [(at, 1, 1) for at in place]
         )
 
-    gradient = sum_by_block(term, g.shape[1 : dims.stop], block).sum(0, problem.dtype)
+    gradient = sum_by_block(term, g.shape[1 : dims.stop], block, g).sum(0, problem.dtype)
     return _from_vectors(gradient.swapaxes(-3, -2), problem)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.arguments import Pairs
+from flax_xla_ops._core.fusion import delayed
 from flax_xla_ops._core.mesh import Split
 from flax_xla_ops.ops.conv.problem import Problem
 from flax_xla_ops.ops.windows.axis import Axis, is_static
@@ -86,6 +87,8 @@ class LaxConv:
         else:
             x, other = lhs.transpose(batch, *spatial, feature), rhs.transpose(*window, summed, out)
             groups_in_examples = self.batch_group_count
+            if out != rhs.ndim - 1 and not problem.on_a_mesh:  # so the kernel is copied
+                other = delayed(other, x)
         if groups_in_examples > 1:
             x = x.reshape(groups_in_examples, -1, *x.shape[1:])
             x = lax.collapse(jnp.moveaxis(x, 0, -2), x.ndim - 2)

@@ -41,8 +41,8 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     end = g.ndim - 1
     if not problem.on_a_mesh:  # XLA would transpose both operands to merge these itself
         g = lax.collapse(g, grouped, end)
-    # A pointwise x needs no copy, but one that is wider than g costs more to keep than to remake.
-    if problem.taps > 1 or problem.on_a_mesh or problem.inputs > problem.outputs:
+    # A pointwise x needs no copy, but one as wide as g costs more to keep than to remake.
+    if problem.taps > 1 or problem.on_a_mesh or problem.inputs >= problem.outputs:
         x, g = recompute_after(frame.gather(x), g)
     windows = _windows(_framed(x, frame, problem), frame.axes)
     if not problem.on_a_mesh:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops._core.fusion import delayed, materialize
 from flax_xla_ops.ops.conv.problem import Method, Problem, channels_last
 from flax_xla_ops.ops.windows.axis import Axes
 from flax_xla_ops.ops.windows.frame import select_rows
@@ -32,6 +32,7 @@ def _output_by_phase(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
 def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     """The cotangent slides over the input, with examples and channels swapped."""
     axes = tuple(axis.by_window() for axis in problem.axes)
+    x = x if problem.on_a_mesh else delayed(x, g)
     gradient = _convolve(x.swapaxes(0, -1), jnp.moveaxis(g, 0, -2), axes, problem)
     return jnp.moveaxis(gradient, 0, -2)
 

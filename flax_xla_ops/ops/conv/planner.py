@@ -176,7 +176,7 @@ def _by_winograd(problem: Problem) -> Plan | None:
     if chunk is None or scratch[chunk] > _MOST_SCRATCH_BYTES:
         return None
     chunked = method if chunk == problem.batch else reductions.in_chunks(method, chunk)
-    return Plan(chunked, "wide, small kernels need fewer products")
+    return Plan(reductions.with_late_kernel(chunked), "wide, small kernels need fewer products")
 
 
 def _direct_slowness(problem: Problem) -> float:

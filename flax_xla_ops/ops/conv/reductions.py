@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.fusion import recompute_after, stacked
+from flax_xla_ops._core.fusion import delayed, recompute_after, stacked
 from flax_xla_ops._core.mesh import keep_whole
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import Axis
@@ -25,8 +25,10 @@ def in_chunks(inner: Method, size: int) -> Method:
         return x.reshape(-1, size, *x.shape[1:])
 
     def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-        y = lax.map(lambda x: inner(x, w, replace(problem, batch=size)), chunks(x))
-        return lax.collapse(y, 0, 2)
+        def of_chunk(index: jax.Array) -> jax.Array:
+            return inner(take(x, [0], [(index * size, size, 1)]), w, replace(problem, batch=size))
+
+        return lax.collapse(stacked(of_chunk, problem.batch // size, x), 0, 2)
 
     def kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
         def add(total: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -34,9 +36,18 @@ def in_chunks(inner: Method, size: int) -> Method:
 
         zero = jnp.zeros((*problem.window, problem.inputs, g.shape[-1]), problem.dtype)
         x, g = recompute_after(x, g)
-        return lax.scan(add, zero, (chunks(x), chunks(g)))[0]
+        return lax.scan(add, delayed(zero, g), (chunks(x), chunks(g)))[0]
 
     return Method(f"{inner.name}, in chunks of {size}", output, kernel_gradient)
+
+
+def with_late_kernel(inner: Method) -> Method:
+    """For a method that makes a larger kernel. For one device only."""
+
+    def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+        return inner(x, delayed(w, x), problem)
+
+    return Method(inner.name, output, inner)
 
 
 def on_whole_channels(inner: Method) -> Method:
@@ -61,7 +72,7 @@ def group_by_group(inner: Method) -> Method:
             outputs = (index * problem.outputs, problem.outputs, 1)
             return inner(own_x, take(other, [x.ndim - 1], [outputs]), one_group(problem))
 
-        result = stacked(of_group, problem.groups)
+        result = stacked(of_group, problem.groups, None if problem.on_a_mesh else x)
         return lax.collapse(jnp.moveaxis(result, 0, -2), result.ndim - 2)
 
     return Method(f"{inner.name}, group by group", solve, solve)
