@@ -24,7 +24,7 @@ _KINDS: dict[str, tuple[Any, ...]] = {
 def array(name: str, value: Any, kind: str | None = None) -> jax.Array:
     """``value`` as an array. ``kind`` is a key of ``_KINDS``."""
     with blaming(name):
-        x = jnp.asarray(value)
+        x = value if isinstance(value, jax.Array) else jnp.asarray(value)  # slow on a tracer
     if kind:
         _check_kind(f"{name} has dtype", x.dtype, kind)
     return x
@@ -69,7 +69,12 @@ def of_dtype(name: str, value: Any, dtype: np.dtype, why: str) -> jax.Array:
     x = array(name, value)
     if x.dtype != dtype and not (_is_untyped(value) and jnp.result_type(x, dtype) == dtype):
         raise TypeError(f"{name} has dtype {x.dtype}. It must have dtype {dtype}, {why}.")
-    return x.astype(dtype)
+    return cast_to(dtype, x)
+
+
+def cast_to(dtype: np.dtype, x: jax.Array) -> jax.Array:
+    """``astype``, which is slow under eager differentiation even with nothing to do."""
+    return x if x.dtype == dtype and not x.weak_type else x.astype(dtype)
 
 
 def is_weak_scalar(x: jax.Array) -> bool:

@@ -153,7 +153,8 @@ def _in_dtype(contract: Callable[..., jax.Array], lhs: Any, rhs: Any, preferred:
     families = jnp.floating, jnp.signedinteger, jnp.unsignedinteger
     if not any(jnp.issubdtype(common, f) and jnp.issubdtype(total, f) for f in families):
         common = total
-    return contract(lhs.astype(common), rhs.astype(common), total).astype(wanted)
+    lhs, rhs = (check.cast_to(common, x) for x in (lhs, rhs))
+    return check.cast_to(wanted, contract(lhs, rhs, total))
 
 
 def _holding(a: np.dtype, b: np.dtype) -> np.dtype:

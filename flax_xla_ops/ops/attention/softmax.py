@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from flax_xla_ops._core.fusion import materialize
 from flax_xla_ops.ops.attention.tiles import Operands, Places, Tiling
@@ -22,19 +23,23 @@ Added up, a large score would round the logarithm away.
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def attend(tiling: Tiling, operands: Operands) -> Results:
-    def tile(places: Places, operands: list[Operands], _: None) -> Results:
-        scores = _scores(tiling, places, *operands)
-        highest = scores.max(-1, keepdims=True)
-        weights = materialize(jnp.exp(scores - highest))
-        total = weights.sum(-1, keepdims=True)
-        return _mixed(tiling, weights, operands[0].value) / total, highest, jnp.log(total)
+    return tiling.map(partial(_tile, tiling), [operands], None)
 
-    return tiling.map(tile, [operands], None)
+
+def _tile(tiling: Tiling, places: Places, operands: list[Operands], _: None) -> Results:
+    scores = _scores(tiling, places, *operands)
+    highest = lax.stop_gradient(scores).max(-1, keepdims=True)
+    weights = materialize(jnp.exp(scores - highest))
+    total = weights.sum(-1, keepdims=True)
+    return _mixed(tiling, weights, operands[0].value) / total, highest, jnp.log(total)
 
 
 @attend.defjvp
 def _attend_jvp(tiling: Tiling, primals: Any, tangents: Any) -> tuple[Results, Results]:
     """Its transpose is flash attention's backward pass: five products for each tile."""
+    if tiling.keeps_weights(*primals):
+        whole = Places.of(*primals)
+        return jax.jvp(lambda x: _tile(tiling, whole, [x], None), primals, tangents)
 
     @partial(jax.checkpoint, prevent_cse=False)
     def tile(places: Places, operands: list[Operands], results: Results) -> Any:

@@ -38,6 +38,10 @@ class Places(NamedTuple):
     queries: jax.Array
     keys: jax.Array
 
+    @classmethod
+    def of(cls, whole: Operands) -> "Places":
+        return cls(jnp.arange(whole.query.shape[3])[:, None], jnp.arange(whole.key.shape[3]))
+
 
 Tile = Callable[[Places, list[Operands], Any], Any]
 """``(places, operands, rows) -> rows``, where rows are arrays with a row for each query."""
@@ -64,6 +68,15 @@ class Tiling:
             run = partial(_in_chunks, run, 0, largest_divisor(batch, room // groups))
         return run((operands, rows))
 
+    def keeps_weights(self, x: Operands) -> bool:
+        """Whether there is nothing to skip, and the weights take at most twice the room of the
+        operands and the output. Then computing them again would only be slower.
+        """
+        (queries, depth), keys = x.query.shape[3:], x.key.shape[3]
+        if not is_static(queries, keys, depth) or keys > 8 * depth:
+            return False
+        return queries <= _QUERIES or (self.before, self.after) == (None, None)
+
     def _reach(self, queries: int, keys: int) -> int:
         """The most keys that a block sees."""
         if self.before is None or self.after is None:
@@ -73,7 +86,7 @@ class Tiling:
     def _by_band(self, tile: Tile, queries: int, keys: int, arrays: Any) -> Any:
         operands, rows = arrays
         if not is_static(queries, keys) or queries <= _QUERIES:
-            return tile(Places(jnp.arange(queries)[:, None], jnp.arange(keys)), operands, rows)
+            return tile(Places.of(operands[0]), operands, rows)
 
         whole, reach = queries // _QUERIES, self._reach(queries, keys)
         growing = self.after is not None and reach == keys

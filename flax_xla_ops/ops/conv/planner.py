@@ -26,6 +26,8 @@ _PIXELS_PER_CHUNK = 4096
 _MOST_SCRATCH_BYTES = 32 << 20
 _CACHED_BYTES = 12 << 20
 _MOST_COPIES_ON_A_MESH = 64
+_WINOGRAD_START = 10**7
+"""What launching its passes costs, in multiplications."""
 # With the rows split over one mesh axis and replicated over another, older partitioners
 # add a convolution's kernel gradient up once for each replica.
 _XLA_OVERCOUNTS = jax.__version_info__ < (0, 12, 1)
@@ -170,7 +172,8 @@ def _by_winograd(problem: Problem) -> Plan | None:
     for size in (n for n in range(_chunk_size(problem), 0, -1) if problem.batch % n == 0):
         tiling = winograd.Tiling.best(replace(plain, batch=size))
         one_more_pass = 0 if plain is problem else winograd.COST_OF_A_COPY * tiling.stored / 3
-        if tiling.cost + one_more_pass < size * direct:
+        start = _WINOGRAD_START * size / problem.batch / problem.groups
+        if start + tiling.cost + one_more_pass < size * direct:
             scratch[size] = _bytes(problem, 2 * tiling.stored * problem.groups)
     chunk = min(scratch, key=lambda size: max(scratch[size], _CACHED_BYTES), default=None)
     if chunk is None or scratch[chunk] > _MOST_SCRATCH_BYTES:
@@ -189,7 +192,8 @@ def _direct_slowness(problem: Problem) -> float:
 
 
 def _is_small_map(problem: Problem) -> bool:
-    return problem.pixels <= 4 * problem.outputs and problem.inputs >= _VECTOR_WIDTH
+    most_pixels = problem.outputs * (4 if problem.kernel_gradient else 1)
+    return problem.pixels <= most_pixels and problem.inputs >= _VECTOR_WIDTH
 
 
 def _copies(problem: Problem) -> float:

@@ -164,6 +164,8 @@ def window_extremes(x: jax.Array, axes: Axes, largest: bool) -> jax.Array:
 
 
 def window_sums(x: jax.Array, axes: Axes) -> jax.Array:
+    if all(a.out == 1 and a.low == 0 and a.window == a.span == a.size for a in axes):
+        return x.sum(spatial_dims(x, axes), x.dtype, keepdims=True)
     run = collect_p.bind if _is_tunable(x, axes) else kernels.collect_by_lax
     return run(x, axes=axes)
 
