@@ -15,6 +15,7 @@ from flax_xla_ops.models.blocks import (
     ConvNormRelu,
     ExampleDropout,
     average_pixels,
+    check_positive,
     check_stages,
 )
 from flax_xla_ops.models.partitioning import DATA, FSDP, MODEL, batch_axes, mesh_for, shard_batch
@@ -105,6 +106,7 @@ class ResNet(nnx.Module):
         layers: ModuleType = nnx,
         rngs: nnx.Rngs,
     ) -> None:
+        check_positive(stem=stem, groups=groups)
         check_stages(widths=widths, depths=depths)
         if bottlenecks is not None:
             check_stages(widths=widths, bottlenecks=bottlenecks)

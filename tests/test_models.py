@@ -278,6 +278,9 @@ def test_param_specs_of_any_model():
         ("gpt", "", {"heads": 3}, "multiple of the heads"),
         ("resnet", "", {"depths": [1, 1]}, "one positive number for each stage"),
         ("resnet", "", {"groups": 2}, "basic blocks have none"),
+        ("resnet", "", {"stem": 0}, "stem is 0"),
+        ("convnext", "", {"patch": 0}, "patch is 0"),
+        ("mobilenet", "", {"blocks": [[8, 0]]}, "pairs of positive"),
         ("unet", "", {"dropout": 1.0}, "dropout rate is 1.0"),
     ],
 )
