@@ -120,6 +120,11 @@ def workloads(seed: int) -> Iterator[tuple[str, Workload]]:
     yield f"product window {image}", twins(pooled(lax.mul, 1.0, (1, 3, 3, 1)), image)
     yield f"scatter_mul {long}", twins(scatter_mul, long)
 
+    for side in 4, pick((6, 8, 12)):
+        stack = (pick((5000, 20_000)), side, side)
+        product = with_gradient(lambda m, a: m.einsum("bij,bjk->bik", a, a))
+        yield f"gradient of a batched einsum {stack}", twins(product, stack, stock=jnp)
+
     matrices = (pick((4, 16)), *[pick((64, 128))] * 2)
     for name, f in (
         ("eigh", lambda m, a: m.eigh(a)[1][:, 0]),

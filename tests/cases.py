@@ -317,7 +317,12 @@ CASES = {
         ((4, 130, 2, 2), (2, 1, 130)),
         True,
     ),
-    "cross_entropy": Case(fused_cross_entropy, cross_entropy, ((4, 4, 3), (3, 5), (5,)), True),
+    "cross_entropy": Case(
+        fused_cross_entropy, cross_entropy, ((4, 66, 3), (3, 4096), (4096,)), True
+    ),
+    "tiny products": Case(
+        *(partial(m.einsum, "nbij,bkj->nbik") for m in (ops, jnp)), ((4, 32, 2, 4), (32, 3, 4))
+    ),
     "eigh": Case(lower_eig, lower_eig_by_jnp, ((4, 4, 4),)),
     "svd": Case(full_svd, thin_svd_by_jnp, ((4, 4, 2),)),
     "matrix_function": Case(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from flax_xla_ops._core.parts import dealt
 from flax_xla_ops.training.placement import shardings_for
 from flax_xla_ops.training.scoring import in_mode, totals
 
@@ -68,16 +69,11 @@ class Learner:
             grads, (rest, sums) = gradient(state.params, state.rest, (inputs, targets))
         else:
             start = jax.tree.map(jnp.zeros_like, state.params), state.rest
-            (grads, rest), sums = jax.lax.scan(
-                add_part, start, (*map(self._dealt, (inputs, targets)),)
-            )
+            parts = dealt(inputs, self._accumulate), dealt(targets, self._accumulate)
+            (grads, rest), sums = jax.lax.scan(add_part, start, parts)
         updates, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
         metrics = {name: total.sum() / count for name, total in sums.items() if name != "count"}
         return State(optax.apply_updates(state.params, updates), rest, optimizer), metrics
-
-    def _dealt(self, x: jax.Array) -> jax.Array:
-        """Every n-th row makes a part, so that each is spread over the devices as the batch is."""
-        return x.reshape(-1, self._accumulate, *x.shape[1:]).swapaxes(0, 1)
 
 
 @jax.jit

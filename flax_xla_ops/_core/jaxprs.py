@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, subjaxprs
 
 Rule: TypeAlias = Callable[[JaxprEqn], JaxprEqn | None]
 """Gives an equation's replacement, or ``None`` to look into the functions that it holds."""
@@ -72,3 +72,8 @@ def calling(f: Callable[..., Any], eqn: JaxprEqn) -> JaxprEqn:
     """An equation that gets ``eqn``'s results from ``f``, which closes over no array."""
     (call,) = jax.make_jaxpr(jax.jit(f))(*(x.aval for x in eqn.invars)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+
+
+def primitives_in(jaxpr: Jaxpr) -> set[Primitive]:
+    """At any depth."""
+    return {eqn.primitive for eqn in jaxpr.eqns}.union(*map(primitives_in, subjaxprs(jaxpr)))

@@ -7,13 +7,14 @@ derivative of any order reaches the tuned lowering.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from flax_xla_ops._core.jaxprs import call_rewritten
 from flax_xla_ops._core.lowering import Algorithm, Lanes, lowering_rule
 from flax_xla_ops._core.primitive import compiled_primitive
 from flax_xla_ops._core.selections import chosen, jvp_of_chosen
@@ -63,6 +64,16 @@ class Twin:
         twin = partial(self.primitive.bind, mapped=mapped)
         return swapping(self._stock, twin, stock_code, *operands)
 
+    def throughout(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """``function``, with the twin swapped in at any depth. Its keywords are static."""
+
+        def swap(eqn: Any) -> Any:
+            if eqn.primitive is not self._stock:
+                return None
+            return eqn.replace(primitive=self.primitive, params=eqn.params | {"mapped": False})
+
+        return lambda *arrays, **static: call_rewritten(swap, partial(function, **static), *arrays)
+
     def _bind_stock(self, *operands: jax.Array, mapped: bool, **params: Any) -> Any:
         return self._stock.bind(*operands, **params)
 
@@ -100,13 +111,15 @@ class BilinearTwin(Twin):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        bind = self.primitive.bind
-        ad.defjvp(
-            self.primitive,
-            lambda tangent, _, rhs, **params: bind(tangent, rhs, **params),
-            lambda tangent, lhs, _, **params: bind(lhs, tangent, **params),
-        )
         ad.primitive_transposes[self.primitive] = self._transpose
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        bind, (lhs, rhs) = partial(self.primitive.bind, **params), primals
+        pairs = (tangents[0], rhs), (lhs, tangents[1])
+        terms = [bind(*pair) for pair in pairs if not any(isinstance(x, ad.Zero) for x in pair)]
+        result = bind(lhs, rhs)
+        zero = ad.Zero(jax.typeof(result).to_tangent_aval())
+        return result, reduce(ad.add_tangents, terms, zero)
 
     def _transpose(
         self, cotangent: Any, lhs: Any, rhs: Any, **params: Any

@@ -1,12 +1,11 @@
 """Why a layer that ``accelerate`` did not replace may still be slow."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import keras
-from jax.extend.core import Jaxpr, subjaxprs
 
+from flax_xla_ops._core.jaxprs import primitives_in
 from flax_xla_ops.keras._common import TWINS, family, is_from_keras
 
 _STOCK = {
@@ -80,11 +79,5 @@ def _stock_primitives(operation: Any, args: Any, kwargs: Any) -> list[str]:
         i: jax.ShapeDtypeStruct([64 if n is None else n for n in x.shape], x.dtype)
         for i, x in symbolic.items()
     }
-    names = set(_primitives(jax.make_jaxpr(run)(shapes).jaxpr))
+    names = {primitive.name for primitive in primitives_in(jax.make_jaxpr(run)(shapes).jaxpr)}
     return sorted({kind for name, kind in _STOCK.items() if name in names})
-
-
-def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
-    yield from (eqn.primitive.name for eqn in jaxpr.eqns)
-    for inner in subjaxprs(jaxpr):
-        yield from _primitives(inner)

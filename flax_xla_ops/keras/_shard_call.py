@@ -12,7 +12,7 @@ import keras
 from flax_xla_ops import spmd
 from flax_xla_ops._core.mesh import varying_axes
 from flax_xla_ops._core.region import Region, current_region, ways
-from flax_xla_ops._layers.per_shard import split_axes
+from flax_xla_ops._layers.per_shard import split_axes, stock_statistics_are_wrong
 from flax_xla_ops.keras._common import children, family, is_from_keras
 from flax_xla_ops.keras._dropout import Dropout
 from flax_xla_ops.keras._masks import Mask, with_mask
@@ -67,8 +67,8 @@ class ShardCall:
                 written.add(id(variable))
                 # A shard's own seed is a hash of the shared one, so one step renews them all.
                 cell.value = cell.value.at[1].add(1) if id(variable) in seeds else now
-        if region is not None and split:
-            _check_stock(plan.layer, written, region, split)
+        if split:
+            _check_stock(plan.layer, written, split)
         if scope.losses:
             plan.losses = scope.losses
             self.loss.value = _whole_loss(sum(map(jnp.sum, scope.losses)), region)
@@ -96,7 +96,7 @@ def _taking_parts(root: Any, region: Region | None) -> Iterator[None]:
             layer.input_spec = spec
 
 
-def _check_stock(root: Any, written: set[int], region: Region, split: tuple[str, ...]) -> None:
+def _check_stock(root: Any, written: set[int], split: tuple[str, ...]) -> None:
     layers = family(root)
     # Nobody can swap the Dropout in Keras's attention. It runs on its shard's own seed.
     built_in = (x for x in layers if is_from_keras(x) and not isinstance(x, keras.Model))
@@ -106,7 +106,7 @@ def _check_stock(root: Any, written: set[int], region: Region, split: tuple[str,
             continue
         if type(layer) is keras.layers.Dropout and id(layer) not in sealed:
             name = "Dropout"
-        elif _misses_statistics(layer, region, split):
+        elif _misses_statistics(layer):
             name = "BatchNormalization"
         else:
             continue
@@ -116,12 +116,10 @@ def _check_stock(root: Any, written: set[int], region: Region, split: tuple[str,
         )
 
 
-def _misses_statistics(layer: Any, region: Region, split: tuple[str, ...]) -> bool:
+def _misses_statistics(layer: Any) -> bool:
     stock = isinstance(layer, keras.layers.BatchNormalization)
-    if not stock or isinstance(layer, BatchNormalization):
-        return False
-    cuts = (cut for cut in region.cuts if cut.dim != layer.axis % cut.rank)
-    return any(axis in split for cut in cuts for axis in cut.axes)
+    ours = isinstance(layer, BatchNormalization)
+    return stock and not ours and stock_statistics_are_wrong(layer.axis, None)
 
 
 def _whole_loss(loss: Any, region: Region | None) -> jax.Array:

@@ -1,19 +1,20 @@
 """``einsum`` and ``dot_general``."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, Primitive, subjaxprs
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.dtypes import is_narrow
+from flax_xla_ops._core.jaxprs import primitives_in
 from flax_xla_ops._core.mesh import axis_names, partitioned, replicate_unplaced
 from flax_xla_ops._core.selections import chosen, replaced
 from flax_xla_ops._core.signatures import extending
 from flax_xla_ops.ops.quantized import check_quantize, quantizing
+from flax_xla_ops.ops.tiny_products import TINY, are_tiny
 
 Labels: TypeAlias = Sequence[Hashable]
 
@@ -107,6 +108,8 @@ def _contract(
     check_quantize(quantize)
     if quantize:
         run = quantizing(run)
+    elif _are_tiny(operands, labels):
+        run = TINY.throughout(run)
     specs = [jax.typeof(x).sharding.spec if isinstance(x, jax.Array) else jax.P() for x in operands]
     given = getattr(out_sharding, "spec", out_sharding)
     # Only lax's own rules keep track of sums that are left for later.
@@ -118,6 +121,25 @@ def _contract(
         jax.eval_shape(run, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands))  # checks
         out_sharding = _result_spec(specs, *labels())
     return partitioned(run, operands, out_sharding)
+
+
+def _are_tiny(operands: Sequence[Any], labels: Callable[[], tuple[list[Labels], Labels]]) -> bool:
+    shapes = [getattr(x, "shape", ()) for x in operands]
+    if len(shapes) != 2 or min(map(len, shapes)) < 3:
+        return False
+    try:
+        (left, right), result = labels()
+        both = [label for label in left if label in right]
+        numbers = [
+            [
+                [own.index(label) for label in both if (label in result) == kept]
+                for own in (left, right)
+            ]
+            for kept in (False, True)
+        ]
+        return are_tiny(shapes[0], shapes[1], numbers)
+    except (IndexError, TypeError, ValueError):  # JAX will say what is wrong
+        return False
 
 
 def _result_spec(specs: Sequence[jax.P], inputs: Sequence[Labels], result: Labels) -> jax.P:
@@ -149,13 +171,7 @@ def _summing_wide(arguments: Sequence[Any], options: dict[str, Any]) -> jax.Arra
         traced = jax.make_jaxpr(lambda: jnp.einsum(*arguments, **options))()
         dtype = traced.out_avals[0].dtype
         # Products accumulate in float32 already. Labels that one operand sums alone do not.
-        if is_narrow(dtype) and {lax.reduce_p, lax.reduce_sum_p} & {*_primitives(traced.jaxpr)}:
+        if is_narrow(dtype) and {lax.reduce_p, lax.reduce_sum_p} & primitives_in(traced.jaxpr):
             wide: dict[str, Any] = options | {"preferred_element_type": jnp.float32}
             return jnp.einsum(*arguments, **wide).astype(dtype)
     return jnp.einsum(*arguments, **options)
-
-
-def _primitives(jaxpr: Jaxpr) -> Iterator[Primitive]:
-    yield from (eqn.primitive for eqn in jaxpr.eqns)
-    for inner in subjaxprs(jaxpr):
-        yield from _primitives(inner)

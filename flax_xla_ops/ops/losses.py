@@ -10,7 +10,10 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import widened
 from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops._core.linear import linear_map
 from flax_xla_ops._core.mesh import inherited_spec, partitioned, replicate_unplaced, vary_alike
+from flax_xla_ops._core.parts import collected, dealt
+from flax_xla_ops._core.selections import jvp_of_chosen
 from flax_xla_ops.ops.windows.axis import ceil_div, is_static
 
 _LEAST_ROWS, _LEAST_LOGITS = 256, 1 << 20
@@ -73,22 +76,21 @@ def _by_block(reduction: str, x: Any, kernel: Any, bias: Any, labels: Any) -> ja
     rows = max(_LEAST_ROWS, width, _LEAST_LOGITS // classes)
     blocks = max(1, ceil_div(count, rows)) if is_static(count) else 1
 
-    def dealt(x: jax.Array, fill: int) -> jax.Array:
-        """Every n-th row makes a block, so that each is spread over a split batch's devices."""
-        x = jnp.pad(x, [(0, -count % blocks), *[(0, 0)] * (x.ndim - 1)], constant_values=fill)
-        return x.reshape(x.shape[0] // blocks, blocks, *x.shape[1:]).swapaxes(0, 1)
+    def in_blocks(x: jax.Array, fill: int) -> jax.Array:
+        widths = [(0, -count % blocks), *[(0, 0)] * (x.ndim - 1)]
+        return dealt(jnp.pad(x, widths, constant_values=fill), blocks)
 
     wide = widened(x[..., :0]).dtype
-    xs = dealt(jnp.where(labels[..., None] < 0, 0, x).reshape(count, width), 0)
-    arguments = xs, kernel.astype(wide), bias.astype(wide), dealt(labels.reshape(count), -1)
+    xs = in_blocks(jnp.where(labels[..., None] < 0, 0, x).reshape(count, width), 0)
+    arguments = xs, kernel.astype(wide), bias.astype(wide), in_blocks(labels.reshape(count), -1)
     if reduction == "none":
-        return _losses(*arguments).swapaxes(0, 1).reshape(-1)[:count].reshape(labels.shape)
-    total = _total(*arguments)
+        losses = (_by_rows if blocks == 1 else _losses)(*arguments)
+        return collected(losses)[:count].reshape(labels.shape)
+    total = _by_rows(*arguments).sum() if blocks == 1 else _total(*arguments)
     return total if reduction == "sum" else total / jnp.maximum((labels >= 0).sum(), 1)
 
 
-def _losses(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
-    @partial(jax.checkpoint, prevent_cse=False)
+def _by_rows(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
     def of_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
         x, labels = block
         logits = jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=kernel.dtype)
@@ -98,21 +100,47 @@ def _losses(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array
 
 
 @jax.custom_jvp
+def _losses(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
+    return _by_rows(xs, kernel, bias, labels)
+
+
+@_losses.defjvp
+def _losses_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def forward(known: Any, given: Any) -> list[jax.Array]:
+        return [jvp_of_chosen(_by_rows, known, (True, True, True, False), given)[1]]
+
+    def backward(known: Any, cotangents: Any) -> list[jax.Array]:
+        by_xs, *sums = _with_gradients(known, cotangents[0])[1]
+        return [by_xs.astype(known[0].dtype), *sums]
+
+    return _losses(*primals), linear_map(forward, backward, primals, tangents[:3])[0]
+
+
+@jax.custom_jvp
 def _total(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
-    return _losses(xs, kernel, bias, labels).sum()
+    return _by_rows(xs, kernel, bias, labels).sum()
 
 
 @_total.defjvp
 def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     """A scalar's gradient is known, up to a factor, while each block's logits are at hand."""
-    xs, kernel, bias, labels = primals
+    losses, gradients = _with_gradients(primals, None)
+    pairs = zip(gradients, tangents[:3], strict=True)
+    return losses.sum(), sum((slope * widened(tangent)).sum() for slope, tangent in pairs)
 
+
+def _with_gradients(operands: Any, weights: jax.Array | None) -> tuple[jax.Array, list[jax.Array]]:
+    """The losses, and the gradients of their weighted sum."""
+    xs, kernel, bias, labels = operands
     forward, backward = kernel.astype(xs.dtype), materialize(kernel.T.astype(xs.dtype))
     product = partial(jnp.dot, preferred_element_type=kernel.dtype)
 
     def add_block(sums: Any, block: Any) -> tuple[Any, Any]:
-        x, labels = block
-        losses, slopes, scale = _with_slopes(product(x, forward) + bias[None], labels)
+        x, labels, weights = block
+        # Fused with the softmax, the product would run on a few rows at a time.
+        losses, slopes, scale = _with_slopes(materialize(product(x, forward)) + bias[None], labels)
+        if weights is not None:
+            scale = jnp.where(labels < 0, 0, weights)[:, None] * scale
         by_bias = scale[:, 0] @ slopes
         if x.dtype != slopes.dtype:  # narrowing takes a pass anyway, and might overflow unscaled
             slopes, scale = (slopes * scale).astype(x.dtype), jnp.ones((), x.dtype)
@@ -120,9 +148,8 @@ def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
         return (sums[0] + by_kernel, sums[1] + by_bias), (by_x, losses)
 
     zeros = jnp.zeros_like(kernel), jnp.zeros_like(bias)
-    sums, (by_xs, losses) = lax.scan(add_block, zeros, (xs, labels))
-    pairs = zip((by_xs, *sums), tangents[:3], strict=True)
-    return losses.sum(), sum((slope * widened(tangent)).sum() for slope, tangent in pairs)
+    sums, (by_xs, losses) = lax.scan(add_block, zeros, (xs, labels, weights))
+    return losses, [by_xs, *sums]
 
 
 @jax.custom_jvp

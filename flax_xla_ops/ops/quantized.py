@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from flax_xla_ops._core.dtypes import widened
-from flax_xla_ops._core.jaxprs import call_rewritten
 from flax_xla_ops._core.twin import BilinearTwin
 from flax_xla_ops.ops.windows.axis import is_static
 
@@ -27,16 +25,11 @@ def check_quantize(quantize: Any) -> None:
 def quantizing(product: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """``product``, with each ``dot_general`` in it on int8."""
 
-    def swap(eqn: Any) -> Any:
-        if eqn.primitive is not lax.dot_general_p:
-            return None
-        return eqn.replace(primitive=_INT8.primitive, params=eqn.params | {"mapped": False})
-
     def run(*operands: Any, **options: Any) -> jax.Array:
         for x in operands:
             if not jnp.issubdtype(dtype := jnp.result_type(x), jnp.floating):
                 raise ValueError(f"quantize is set, but an operand is {dtype}. Pass real floats.")
-        return call_rewritten(swap, partial(product, **options), *operands)
+        return _INT8.throughout(product)(*operands, **options)
 
     return run
 

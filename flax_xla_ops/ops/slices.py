@@ -11,7 +11,7 @@ from jax.extend.core import primitives
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import frozen
-from flax_xla_ops._core.fusion import snapshot
+from flax_xla_ops._core.fusion import flagged_snapshot, snapshot
 from flax_xla_ops._core.linear import linear_map
 from flax_xla_ops._core.mesh import inherited_spec, partitioned
 from flax_xla_ops._core.twin import swapping
@@ -87,13 +87,13 @@ def _read(dims: Dims, sizes: Sequence[int], operand: jax.Array, starts: Starts) 
 @_read.defjvp
 def _read_jvp(dims: Dims, sizes: Sequence[int], primals: Any, tangents: Any) -> Any:
     # Fused into a residual, the read could follow a later write, and XLA would copy the array.
-    return snapshot(_read(dims, sizes, *primals))[1], _read(dims, sizes, tangents[0], primals[1])
+    return snapshot(_read(dims, sizes, *primals)), _read(dims, sizes, tangents[0], primals[1])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _write(dims: Dims, operand: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
     # XLA would compute the update as it writes, from elements that it has overwritten.
-    return write_block(dims, operand, snapshot(update)[1], starts)
+    return write_block(dims, operand, snapshot(update), starts)
 
 
 @_write.defjvp
@@ -113,7 +113,7 @@ def _write_jvp(dims: Dims, primals: Any, tangents: Any) -> tuple[jax.Array, jax.
 def _exchange(dims: Dims, starts: Starts, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Writes a part and returns what it replaces. This is its own transpose."""
     whole, part = arrays
-    never, old = snapshot(read_block(dims, whole, starts, part.shape))
+    never, old = flagged_snapshot(read_block(dims, whole, starts, part.shape))
     # Unless the write waits for the read, XLA copies the whole array to keep them apart.
     return [_write(dims, whole, lax.select(never, old, part), *starts), old]
 

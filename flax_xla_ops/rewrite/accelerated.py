@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 def accelerate(fn: Callable[..., Result]) -> "Accelerated[Result]":
-    """``fn``, with its convolutions, pools and sorts swapped for the tuned ones.
+    """``fn``, with its convolutions, pools, sorts and tiny products swapped for the tuned ones.
 
     It reaches into nested ``jit``, loops, branches, ``checkpoint``, custom derivative rules
     and ``shard_map``, and recognises gradients, so ``fn`` may be a whole training step. The

@@ -14,9 +14,15 @@ from flax_xla_ops._core.jaxprs import Rewriter
 from flax_xla_ops._core.selections import chosen, replaced
 from flax_xla_ops.ops.conv.primitive import CONV
 from flax_xla_ops.ops.sorting.twins import SORT, TOP_K
+from flax_xla_ops.ops.tiny_products import TINY, are_tiny
 from flax_xla_ops.rewrite import pools
 
-_TWINS = {lax.conv_general_dilated_p: CONV, lax.sort_p: SORT, lax.top_k_p: TOP_K}
+_TWINS = {
+    lax.conv_general_dilated_p: CONV,
+    lax.sort_p: SORT,
+    lax.top_k_p: TOP_K,
+    lax.dot_general_p: TINY,
+}
 
 _UNSEEN = "its code cannot be seen from here; accelerate the function before it is {}"
 _LEFT = {
@@ -33,7 +39,10 @@ _LEFT = {
 }
 
 
-def has_swap(eqn: JaxprEqn) -> bool:
+def has_swap(eqn: Any) -> bool:
+    if eqn.primitive is lax.dot_general_p:
+        lhs, rhs = (x.aval.shape for x in eqn.invars)
+        return are_tiny(lhs, rhs, eqn.params["dimension_numbers"])
     return eqn.primitive in _TWINS or eqn.primitive in pools.POOLS
 
 

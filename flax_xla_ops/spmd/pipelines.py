@@ -10,6 +10,7 @@ from jax import lax
 
 from flax_xla_ops._core.arguments import integer
 from flax_xla_ops._core.mesh import device_count, mesh_in_force, vary_alike
+from flax_xla_ops._core.parts import collected, dealt
 from flax_xla_ops._core.region import AxisNames, as_names, check_known, ways
 from flax_xla_ops.spmd.calls import same_arrays
 from flax_xla_ops.spmd.collectives import all_reduce, permuted
@@ -95,8 +96,7 @@ def _checked(layer_fn: Layer, layer: Any, h: Any) -> Any:
 def _stage(layer_fn: Layer, axes: Axes, microbatches: int, params: Any, x: Any) -> Any:
     stages, stage = ways(axes), position(axes)
     turns = microbatches + stages - 1
-    # Every m-th row makes a microbatch, so that each is spread over a split batch's devices.
-    feed = jax.tree.map(lambda a: vary_alike([_dealt(a, microbatches), stage])[0], x)
+    feed = jax.tree.map(lambda a: vary_alike([dealt(a, microbatches), stage])[0], x)
 
     def taken(turn: Any, handed: Any) -> Any:
         fed = jax.tree.map(lambda a: a[jnp.minimum(turn, microbatches - 1)], feed)
@@ -134,21 +134,9 @@ def _stage(layer_fn: Layer, axes: Axes, microbatches: int, params: Any, x: Any) 
 
     def from_last_stage(ys: jax.Array) -> jax.Array:
         kept = _where(stage == stages - 1, ys[stages - 1 :], jnp.zeros_like(ys[stages - 1 :]))
-        return _collected(all_reduce(kept, axes).astype(ys.dtype))
+        return collected(all_reduce(kept, axes).astype(ys.dtype))
 
     return jax.tree.map(from_last_stage, made)
-
-
-def _dealt(x: jax.Array, parts: int) -> jax.Array:
-    first, *rest = (kind := jax.typeof(x).sharding).spec
-    even = x.shape[0] // parts % device_count(kind.mesh, first) == 0
-    placed = kind.update(spec=jax.P(first if even else None, None, *rest))
-    shape = (x.shape[0] // parts, parts, *x.shape[1:])
-    return x.reshape(shape, out_sharding=placed if kind.mesh.explicit_axes else None).swapaxes(0, 1)
-
-
-def _collected(parts: jax.Array) -> jax.Array:
-    return lax.collapse(parts.swapaxes(0, 1), 0, 2)
 
 
 def _where(condition: jax.Array, chosen: Any, other: Any) -> Any:

@@ -9,17 +9,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Var, jaxprs_in_params
 from jax.sharding import Mesh
 
+from flax_xla_ops.spmd.meshes import describe
 from flax_xla_ops.spmd.replays import Replay, is_array
 from flax_xla_ops.spmd.shards import Shards
+from flax_xla_ops.spmd.tolerances import (
+    allowance,
+    difference,
+    epsilons,
+    is_inexact,
+    on_host,
+    rounding_noise,
+)
 from flax_xla_ops.spmd.transplants import Transplant, mesh_of, moved, replicated
 
 Leaves = dict[str, Any]
 """Results by the name that an error gives them."""
 
-_PROBES = 10
 _MOST_LINES = 8
 
 
@@ -86,7 +93,7 @@ def assert_matches_one_device(
     mesh = next((found for found in meshes if found is not None and not found.empty), None)
     if mesh is None or mesh.size == 1:
         warnings.warn(
-            "Nothing was compared: no mesh of several devices is in force. Replay this under "
+            "Nothing was compared: no mesh of several devices is in force. Call this under "
             "jax.set_mesh(spmd.make_mesh(...)); JAX_NUM_CPU_DEVICES=4 splits a CPU into four.",
             stacklevel=2,
         )
@@ -94,9 +101,12 @@ def assert_matches_one_device(
     with jax.default_matmul_precision("highest"):
         faults = _faults(call, mesh, rtol, atol)
     if faults:
-        sizes = ",".join(f"{name}={size}" for name, size in mesh.shape.items())
         more = [f"and {len(faults) - _MOST_LINES} more."] if len(faults) > _MOST_LINES else []
-        lines = [f"The mesh {sizes} and one device disagree.", *faults[:_MOST_LINES], *more]
+        lines = [
+            f"The mesh {describe(mesh.shape)} and one device disagree.",
+            *faults[:_MOST_LINES],
+            *more,
+        ]
         raise AssertionError("\n  ".join(lines))
 
 
@@ -120,7 +130,7 @@ class _Run:
             traced = self.jitted.trace(arrays)
             traced.lower()  # a foreign mesh may show only here
         self.types = {name: x for name, x in self.traced_leaves.items() if is_array(x)}
-        self.epsilons = dict(zip(self.types, _epsilons(traced.jaxpr.jaxpr), strict=True))
+        self.epsilons = dict(zip(self.types, epsilons(traced.jaxpr.jaxpr), strict=True))
 
     def __call__(self, scale: float = 1) -> Leaves:
         """The arrays that it gives, with its inexact inputs multiplied by ``scale``."""
@@ -142,8 +152,8 @@ def _faults(call: Replay, mesh: Mesh, rtol: float | None, atol: float | None) ->
     pairs = [(sharded, reference)]
     outputs = [x for name, x in reference.types.items() if name.startswith("output")]
     rng = np.random.default_rng(0)
-    cotangents = [_random_like(x, rng) for x in outputs if _is_inexact(x)]
-    if cotangents and any(map(_is_inexact, whole)):
+    cotangents = [_random_like(x, rng) for x in outputs if is_inexact(x)]
+    if cotangents and any(map(is_inexact, whole)):
         try:
             backward = _Run(functools.partial(_gradients, unsharded), single, whole + cotangents)
         except (NotImplementedError, TypeError, ValueError) as error:
@@ -192,9 +202,9 @@ def _gradients(call: Replay, inputs: Sequence[Any]) -> Leaves:
 
     def inexact_outputs(varied: dict[int, Any]) -> list[Any]:
         output, _ = call(varied.get(i, x) for i, x in enumerate(arrays))
-        return [jnp.asarray(y) for y in jax.tree.leaves(output) if _is_inexact(y)]
+        return [jnp.asarray(y) for y in jax.tree.leaves(output) if is_inexact(y)]
 
-    ys, pull_back = jax.vjp(inexact_outputs, {i: x for i, x in enumerate(arrays) if _is_inexact(x)})
+    ys, pull_back = jax.vjp(inexact_outputs, {i: x for i, x in enumerate(arrays) if is_inexact(x)})
     # The zeros give each cotangent the Explicit sharding of its output.
     (gradients,) = pull_back([jnp.zeros_like(y) + c for y, c in zip(ys, cotangents, strict=True)])
     return {f"gradient by {_name(call.paths[i])}": x for i, x in gradients.items()}
@@ -215,93 +225,36 @@ def _type_faults(got: Leaves, want: Leaves) -> Iterator[str]:
 
 def _value_faults(sharded: _Run, single: _Run, rtol: Any, atol: Any) -> Iterator[str]:
     got, want = sharded(), single()
-    noise = functools.cache(functools.partial(_noise, single))
+    noise = functools.cache(functools.partial(rounding_noise, single))
     for name, x in got.items():
-        copies, expected = _copies(x), _wide(want[name])
+        copies, expected = _copies(x), on_host(want[name])
         epsilon, allowed = single.epsilons[name], np.zeros(expected.shape)
-        if inexact := _is_inexact(x):
-            size = np.where(np.isfinite(expected), np.abs(expected), 0)
-            relative = max(2 * epsilon, min(1e-5, 4096 * epsilon)) if rtol is None else rtol
-            typical = np.median(size[size > 0]) if size.any() else 0
-            allowed = relative * size + (relative * typical if atol is None else atol)
+        if inexact := is_inexact(x):
+            allowed = allowance(expected, epsilon, rtol, atol)
         for copy in copies:
-            fault = _difference(copy, expected, allowed)
+            fault = difference(copy, expected, allowed)
             if fault and inexact and atol is None:
-                fault = _difference(copy, expected, allowed + noise(epsilon)[name])
+                fault = difference(copy, expected, allowed + noise(epsilon)[name])
             if fault:
                 replica = "" if copy is copies[0] else " Its replicas differ from each other."
                 yield f"{name} {fault}{replica}"
                 break
 
 
-@np.errstate(all="ignore")
-def _difference(got: np.ndarray, want: np.ndarray, allowed: np.ndarray) -> str:
-    same = (got == want) | (np.isnan(got) & np.isnan(want))
-    error = np.abs(np.subtract(got, want, dtype=np.result_type(want, float)))
-    wrong = ~(same | (error <= allowed)) if _is_inexact(want) else ~same
-    if not wrong.any():
-        return ""
-    at = tuple(map(int, np.unravel_index(np.argmax(np.where(wrong, error, -1)), wrong.shape)))
-    form = ".7g" if _is_inexact(want) else ""
-    return (
-        f"differs in {wrong.sum()} of {wrong.size} values, most by {error[at]:.3g} at {at}: "
-        f"{got[at]:{form}} on the mesh, {want[at]:{form}} on one device "
-        f"({allowed[at]:.2g} is allowed)."
-    )
-
-
-@np.errstate(all="ignore")
-def _noise(run: _Run, epsilon: float) -> dict[str, np.ndarray]:
-    """How far rounding alone may move each value, which its own size cannot tell if it cancels.
-
-    Scaling all inputs by steps of a few last digits keeps their ties, zeros and order, but
-    rounds anew. Second differences leave that noise without the smooth change, and a
-    quantile of them leaves out the odd jump.
-    """
-    # Narrow floats have too few digits to spare for a wide margin.
-    step, margin = (epsilon, 4) if epsilon > 1e-6 else (13.7 * epsilon, 16)
-    probes = [run(1 + step * (i + 1)) for i in range(_PROBES)]
-    noise = {}
-    for name in (name for name, x in run.types.items() if _is_inexact(x) and x.size):
-        jitter = np.abs(np.diff([_wide(probe[name]) for probe in probes], n=2, axis=0))
-        each = np.quantile(np.where(np.isfinite(jitter), jitter, 0), 0.65, axis=0)
-        noise[name] = margin * np.maximum(each, np.median(each))
-    return noise
-
-
-def _epsilons(jaxpr: Jaxpr) -> list[float]:
-    """For each output, the precision of the narrowest float that it is computed from."""
-
-    def own(variables: Sequence[Any]) -> float:
-        dtypes = (getattr(v.aval, "dtype", bool) for v in variables)
-        floats = (dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact))
-        return max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0)
-
-    def of(variables: Sequence[Any]) -> float:
-        return max([own(variables), *(found.get(v, 0) for v in variables if isinstance(v, Var))])
-
-    found: dict[Var, float] = {}
-    for equation in jaxpr.eqns:
-        inner = [e for body in jaxprs_in_params(equation.params) for e in _epsilons(body)]
-        found |= dict.fromkeys(equation.outvars, max([of(equation.invars), *inner]))
-    # Floats of 8 bits and fewer only store values; their epsilon would excuse anything.
-    return [min(of([v]), float(jnp.finfo(jnp.bfloat16).eps)) for v in jaxpr.outvars]
-
-
 def _copies(x: jax.Array) -> list[np.ndarray]:
     """``x``, then ``x`` as each device sees it whose replica has drifted from the others."""
-    copies = [_wide(replicated(x))]
+    copies = [on_host(replicated(x))]
     for shard in x.addressable_shards:
-        if not np.array_equal(data := _wide(shard.data), copies[0][shard.index], equal_nan=True):
+        if not np.array_equal(data := on_host(shard.data), copies[0][shard.index], equal_nan=True):
             copies.append(copies[0].copy())
             copies[-1][shard.index] = data
     return copies
 
 
 def _scaled(x: Any, scale: float) -> Any:
-    if not _is_inexact(x):
+    if not is_inexact(x):
         return x
-    scaled = np.asarray(_wide(x) * scale).astype(x.dtype)
+    scaled = np.asarray(on_host(x) * scale).astype(x.dtype)
     return jax.device_put(scaled, x.sharding) if getattr(x, "committed", False) else scaled
 
 
@@ -314,17 +267,6 @@ def _random_like(x: Any, rng: np.random.Generator) -> np.ndarray:
 
 def _plain(x: Any) -> Any:
     return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-
-
-def _wide(x: Any) -> np.ndarray:
-    """``x`` on the host, in a type that NumPy computes with, and that loses nothing."""
-    if _is_inexact(x):
-        return np.asarray(x).astype(complex if np.iscomplexobj(x) else float)
-    return np.asarray(x).astype(np.uint64 if x.dtype == np.uint64 else np.int64)
-
-
-def _is_inexact(x: Any) -> bool:
-    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _is_data(x: Any) -> bool:

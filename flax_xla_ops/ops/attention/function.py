@@ -38,8 +38,9 @@ def dot_product_attention(
 ) -> Any:
     """``jax.nn.dot_product_attention``, a block of queries at a time.
 
-    Neither pass holds all the scores, and keys that ``is_causal`` or ``local_window_size`` hides
-    from a whole block are skipped. ``implementation`` asks for one of JAX's own instead.
+    Neither pass holds all the scores of long sequences, and keys that ``is_causal`` or
+    ``local_window_size`` hides from a whole block are skipped. ``implementation`` asks for one of
+    JAX's own instead.
 
     Args:
         query: ``[batch, queries, heads, depth]``. The batch is optional.

@@ -1,4 +1,4 @@
-"""Attention on one tile, and its derivative, which computes the weights again."""
+"""Attention on one tile, and its derivative, which computes long rows' weights again."""
 
 from functools import partial, reduce
 from typing import Any

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flax_xla_ops._core.fusion import materialize, recompute_after, sum_by_block
+from flax_xla_ops._core.fusion import materialize, recompute_after
+from flax_xla_ops._core.unrolling import sum_by_block
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import Axes, ceil_div, largest_divisor
 from flax_xla_ops.ops.windows.frame import Frame, select_rows
@@ -90,7 +91,8 @@ def _covering_block(sizes: Sequence[int], most: int) -> list[int]:
 
 
 def _by_group(x: jax.Array, problem: Problem) -> jax.Array:
-    return x.reshape(*x.shape[:-1], problem.groups, x.shape[-1] // problem.groups)
+    width = x.shape[-1] // problem.groups
+    return x.astype(problem.dtype).reshape(*x.shape[:-1], problem.groups, width)
 
 
 def _in_vectors(x: jax.Array, problem: Problem) -> jax.Array:

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.fusion import delayed, recompute_after, stacked
+from flax_xla_ops._core.fusion import delayed, recompute_after
 from flax_xla_ops._core.mesh import keep_whole
+from flax_xla_ops._core.unrolling import stacked
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import Axis
 from flax_xla_ops.ops.windows.frame import Frame

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flax_xla_ops._core.fusion import fused_sum, materialize, recompute_after, stacked
+from flax_xla_ops._core.fusion import materialize, recompute_after
+from flax_xla_ops._core.unrolling import fused_sum, stacked
 from flax_xla_ops.ops.conv.problem import Method, Problem
 from flax_xla_ops.ops.windows.axis import tap_count
 from flax_xla_ops.ops.windows.frame import Frame

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.dtypes import widened
-from flax_xla_ops._core.fusion import fold, materialize
+from flax_xla_ops._core.fusion import materialize
 from flax_xla_ops._core.mesh import WHOLE, Split
+from flax_xla_ops._core.unrolling import fold
 from flax_xla_ops.ops.windows.axis import Axes, tap_count
 from flax_xla_ops.ops.windows.frame import Frame
 from flax_xla_ops.ops.windows.phases import sum_over_taps

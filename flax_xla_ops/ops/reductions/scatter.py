@@ -113,7 +113,7 @@ def scatter_by(
     if operand.size == 0 or updates.size == 0:
         return operand
     # As in ``dynamic_update_slice``, the updates may have been read from the operand.
-    wide, updates = as_arguments(combine, [operand, snapshot(updates)[1]])
+    wide, updates = as_arguments(combine, [operand, snapshot(updates)])
     if indices.dtype.itemsize == 8:  # lax wraps them to 32 bits wherever it gathers
         most = max([2**31 - 1, *filter(is_static, operand.shape)])
         indices = jnp.clip(indices, -1 if indices.dtype.kind == "i" else 0, most)

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.fusion import fused_sum, materialize
+from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops._core.unrolling import fused_sum
 from flax_xla_ops.ops.windows.axis import Axes, Axis, ceil_div
 from flax_xla_ops.ops.windows.taps import spatial_dims, take, tap
 

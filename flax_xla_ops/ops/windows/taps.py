@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.fusion import materialize, unravel
+from flax_xla_ops._core.fusion import materialize
+from flax_xla_ops._core.unrolling import unravel
 from flax_xla_ops.ops.windows.axis import Axes, ceil_div, dilated
 
 
