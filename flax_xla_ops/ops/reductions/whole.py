@@ -1,5 +1,6 @@
 """``reduce``."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import dimension_list, frozen
+from flax_xla_ops._core.fusion import materialize
 from flax_xla_ops._core.mesh import inherited_spec, partitioned
 from flax_xla_ops._core.scalars import ScalarFunction
 from flax_xla_ops.ops.reductions.reducers import (
@@ -24,7 +26,7 @@ from flax_xla_ops.ops.reductions.reducers import (
 )
 from flax_xla_ops.ops.windows.axis import is_static
 
-_RUN = 32
+_RUN = 4
 _NATIVE: dict[Any, Callable[..., jax.Array]] = {
     lax.add_p: lax.reduce_sum,
     lax.mul_p: lax.reduce_prod,
@@ -96,23 +98,25 @@ def _reduce(
     if count != 0 and where is None and reducer.primitive in _NATIVE:
         results = merged(reducer, results, [_NATIVE[reducer.primitive](*values, dims)])
     else:
-        rows = [jnp.moveaxis(x, dims, range(len(dims))).reshape(count, *kept) for x in values]
-        while is_static(count) and len(rows[0]) > _RUN:
-            rows = _runs_merged(reducer, rows)
-        results = _fold_rows(reducer, results, rows, 0)
+        axis = min(dims, default=0)  # where neighbouring dimensions merge with no copy
+        places, merged_shape = range(axis, axis + len(dims)), (*kept[:axis], count, *kept[axis:])
+        rows = [jnp.moveaxis(x, dims, places).reshape(merged_shape) for x in values]
+        while is_static(count) and rows[0].shape[axis] > _RUN:
+            rows = _runs_merged(reducer, rows, axis)
+
+        def read(index: Any) -> Arrays:
+            return [lax.dynamic_index_in_dim(x, index, axis, keepdims=False) for x in rows]
+
+        results = left_fold(partial(merged, reducer), results, read, 0, rows[0].shape[axis])
     return [y.astype(x.dtype) for x, y in zip(operands, results, strict=False)]
 
 
-def _runs_merged(reducer: ScalarFunction, rows: Arrays) -> Arrays:
+def _runs_merged(reducer: ScalarFunction, rows: Arrays, axis: int) -> Arrays:
     """Merges each run of ``_RUN`` rows into one, all runs at once. Leftover rows follow."""
-    runs = len(rows[0]) // _RUN
-    across = [x[: runs * _RUN].reshape(runs, _RUN, *x.shape[1:]).swapaxes(0, 1) for x in rows]
-    totals = _fold_rows(reducer, [x[0] for x in across], across, 1)
-    return [jnp.concatenate([a, x[runs * _RUN :]]) for a, x in zip(totals, rows, strict=True)]
-
-
-def _fold_rows(reducer: ScalarFunction, first: Arrays, rows: Arrays, start: int) -> Arrays:
-    def read(index: Any) -> Arrays:
-        return [lax.dynamic_index_in_dim(x, index, keepdims=False) for x in rows]
-
-    return left_fold(partial(merged, reducer), first, read, start, rows[0].shape[0])
+    shape = rows[0].shape
+    runs, leftover = divmod(shape[axis], _RUN)
+    heads, tails = zip(*(lax.split(x, (runs * _RUN, leftover), axis) for x in rows), strict=True)
+    by_run = (x.reshape(*shape[:axis], runs, _RUN, *shape[axis + 1 :]) for x in heads)
+    members = map(list, zip(*(jnp.unstack(x, axis=axis + 1) for x in by_run), strict=True))
+    totals = map(materialize, functools.reduce(partial(merged, reducer), members))
+    return [jnp.concatenate(pair, axis) for pair in zip(totals, tails, strict=True)]
