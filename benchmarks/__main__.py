@@ -1,6 +1,7 @@
 """Prints how much faster than stock and PyTorch each step, layer and op runs, the worst first."""
 
 import argparse
+import math
 import sys
 from functools import partial
 from importlib import import_module
@@ -10,7 +11,7 @@ import jax
 
 import flax_xla_ops.nnx
 from benchmarks import functions, interfaces, layers, machine, sharding, steps, transformers
-from benchmarks.timing import Case, Setting, medians, prepared
+from benchmarks.timing import Case, Contender, Setting, medians, prepared
 from flax_xla_ops import keep_freed_memory, spmd
 
 SUITES = {
@@ -23,6 +24,7 @@ SUITES = {
     "ops": lambda setting: (Case(*pair) for pair in functions.workloads(setting.seed)),
     "sharding": lambda setting: (Case(*pair) for pair in sharding.workloads(setting.seed)),
 }
+PEERS = {"stock": "stock", "pytorch": "eager PyTorch", "compiled": "torch.compile"}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -37,27 +39,36 @@ def parser() -> argparse.ArgumentParser:
     add("--devices", type=int, choices=(1, 2, 4), default=1, help="CPU devices that share a batch")
     add("--eager", action="store_true", help="leave jit out")
     add("--keep-memory", action="store_true", help="call keep_freed_memory, for every contender")
-    add("--pytorch", nargs="+", choices=("eager", "compile"), default=[], help="the faster counts")
+    add("--against", nargs="+", choices=PEERS, default=["stock"], help="the fastest counts")
     return options
 
 
+def contender(peer: str, case: Case, eager: bool) -> Contender | None:
+    if peer == "stock":
+        return prepared(case.workload, flax.nnx, eager=eager)
+    if case.pytorch is None:
+        return None
+    pytorch = import_module("benchmarks.pytorch")
+    wrap = pytorch.torch.compile if peer == "compiled" else lambda f: f
+    return Contender(case.pytorch(pytorch, wrap))
+
+
 def measure(case: Case, options: argparse.Namespace) -> tuple[float, str]:
-    """Our speed against the faster peer's, and a row of the table."""
-    libraries = flax.nnx, flax_xla_ops.nnx
-    stock, ours = (prepared(case.workload, nn, eager=options.eager) for nn in libraries)
-    runs = [stock.run, ours.run]
-    for mode in options.pytorch if case.pytorch else ():
-        pytorch = import_module("benchmarks.pytorch")
-        runs.append(
-            case.pytorch(pytorch, pytorch.torch.compile if mode == "compile" else lambda f: f)
-        )
-    theirs, own, *peers = (1e3 * seconds for seconds in medians(runs, options.seconds))
-    cells = [case.name, f"{own:.2f}", f"{theirs / own:.2f}x"]
-    for index in range(len(options.pytorch)):
-        cells.append(f"{peers[index] / own:.2f}x" if peers else "")
-    cells.append(f"{stock.compile_seconds:.1f} / {ours.compile_seconds:.1f}")
-    cells.append(f"{stock.temporary_bytes >> 20} / {ours.temporary_bytes >> 20}")
-    return min([theirs, *peers]) / own, f"| {' | '.join(cells)} |"
+    """Our speed against the fastest peer's, and a row of the table."""
+    found = {peer: contender(peer, case, options.eager) for peer in options.against}
+    found["ours"] = prepared(case.workload, flax_xla_ops.nnx, eager=options.eager)
+    racing = {name: each for name, each in found.items() if each}
+    seconds = medians([each.run for each in racing.values()], options.seconds)
+    ratios = {name: time / seconds[-1] for name, time in zip(racing, seconds[:-1], strict=False)}
+    in_jax = [racing[name] for name in ("stock", "ours") if name in racing]
+    cells = [
+        case.name,
+        f"{1e3 * seconds[-1]:.2f}",
+        *(f"{ratios[peer]:.2f}x" if peer in ratios else "" for peer in options.against),
+        " / ".join(f"{each.compile_seconds:.1f}" for each in in_jax),
+        " / ".join(str(each.temporary_bytes >> 20) for each in in_jax),
+    ]
+    return min(ratios.values(), default=math.inf), f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -69,8 +80,8 @@ def main() -> None:
     if options.devices > 1:
         jax.set_mesh(spmd.make_mesh(data=options.devices))
 
-    peers = [f"against PyTorch, {mode}" for mode in options.pytorch]
-    columns = ["ours, ms", "against stock", *peers, "compile, s", "temporaries, MB"]
+    peers = [f"against {PEERS[peer]}" for peer in options.against]
+    columns = ["ours, ms", *peers, "compile, s", "temporaries, MB"]
     for suite in options.suite:
         rows = []
         for case in SUITES[suite](Setting(options.seed, options.dtype, options.batch_size)):

@@ -13,7 +13,8 @@ Workload = Callable[[ModuleType], tuple[Callable[..., Any], tuple[Any, ...]]]
 """Given a library of layers, returns a function and its arguments."""
 
 _LEAST_ROUNDS = 3
-_TURN_SECONDS = 0.05
+_TURNS = 12
+"""In all. Within a turn, all calls but the first find the caches warm, as in a training loop."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def medians(runs: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
         # Whichever follows another finds cold caches and its spinning threads, so the order varies.
         for run, times in list(zip(runs, samples, strict=True))[:: -1 if rounds % 2 else 1]:
             turn = start = time.perf_counter()
-            while start - turn < _TURN_SECONDS:
+            while start - turn < seconds / _TURNS:
                 run()
                 times.append((now := time.perf_counter()) - start)
                 start = now
