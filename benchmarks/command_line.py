@@ -1,4 +1,4 @@
-"""Times ``flax-xla-ops train`` from start to exit, on stock layers and on ours, with cold caches."""
+"""Times ``flax-xla-ops train`` from start to exit, on stock layers and ours, with cold caches."""
 
 import argparse
 import os

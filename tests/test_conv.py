@@ -39,6 +39,7 @@ ALGORITHMS = {
     "ragged blocks": ("broadcast products", layer((2, 7, 43, 22), (3, 5), 24, groups=2)),
     "strided groups": ("broadcast products", layer((3, 13, 9, 64), (3, 3), 48, 2, groups=2)),
     "many sums": ("broadcast products", layer((30, 3, 3, 768), (3, 3), 768, groups=32)),
+    "thin": ("broadcast products", layer((4, 65, 64, 3), (3, 3), 7)),
     "pointwise groups": ("on merged groups", layer((2, 6, 6, 32), (1, 1), 32, groups=8)),
     "wide groups": ("Winograd", layer((8, 16, 16, 96), (3, 3), 96, groups=2)),
     "pointwise": ("matrix product", layer((2, 5, 5, 6), (1, 1), 4, 2)),

@@ -79,7 +79,7 @@ def _by_broadcast(problem: Problem) -> Plan | None:
         sums = _bytes(problem, problem.taps * problem.groups * problem.inputs * problem.outputs)
         if (size := largest_divisor(problem.batch, _CACHED_BYTES // sums)) < problem.batch:
             method = reductions.in_chunks(method, size)
-    return Plan(method, "a group's outputs fill only a few vectors")
+    return Plan(method, "the outputs of a group fill only a few vectors")
 
 
 def _merging(then: Callable[[Problem], Plan], problem: Problem, neighbours: int) -> Plan:
@@ -121,6 +121,8 @@ def _dense(problem: Problem) -> Plan:
             return Plan(_chunked(MATRIX_PRODUCT, problem), _HOLES)
         inner = plan(reductions.one_plane(problem))
         return Plan(reductions.plane_by_plane(inner.method), inner.reason)
+    if _is_thin(problem) and (by_broadcast := _by_broadcast(problem)):
+        return by_broadcast
     if fewer_products := _by_winograd(problem):
         return fewer_products
     if problem.input_is_dilated:
@@ -189,6 +191,16 @@ def _direct_slowness(problem: Problem) -> float:
     if not problem.kernel_gradient:
         return 1.1
     return 2.5 if problem.inputs < _VECTOR_WIDTH else 1.6 if problem.outputs < 128 else 1.3
+
+
+def _is_thin(problem: Problem) -> bool:
+    """Too few channels for XLA's convolution to fill its registers."""
+    few = (
+        problem.inputs <= 16
+        if problem.outputs <= 8
+        else problem.inputs <= 3 and problem.outputs <= 16
+    )
+    return few and problem.window == (3, 3) and problem.pixels >= 4 * _PIXELS_PER_CHUNK
 
 
 def _is_small_map(problem: Problem) -> bool:
