@@ -57,9 +57,8 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     by_window = tuple(axis.by_window() for axis in frame.axes)
 
     def term(*place: Any) -> jax.Array:
-        return take(x, dims, runs_at(place, by_window)) * take(
-            g, dims, [(at, 1, 1) for at in place]
-        )
+        window = take(x, dims, runs_at(place, by_window))
+        return window * take(g, dims, [(at, 1, 1) for at in place])
 
     gradient = sum_by_block(term, g.shape[1 : dims.stop], block, g).sum(0, problem.dtype)
     return _from_vectors(gradient.swapaxes(-3, -2), problem)

@@ -69,10 +69,9 @@ def _grouped(problem: Problem) -> Plan:
 
 
 def _by_broadcast(problem: Problem) -> Plan | None:
-    strided = problem.input_is_dilated or (
-        problem.kernel_gradient and _copies(problem) < problem.taps
-    )
-    if problem.taps == 1 or problem.outputs > (32 if strided else 24):
+    strided = problem.kernel_gradient and any(axis.stride > 1 for axis in problem.axes)
+    most_outputs = 32 if strided or problem.input_is_dilated else 24
+    if problem.taps == 1 or problem.outputs > most_outputs:
         return None
     method = BROADCAST_PRODUCTS
     if problem.kernel_gradient and not problem.batch_is_symbolic:  # each example has its own sums
@@ -195,11 +194,8 @@ def _direct_slowness(problem: Problem) -> float:
 
 def _is_thin(problem: Problem) -> bool:
     """Too few channels for XLA's convolution to fill its registers."""
-    few = (
-        problem.inputs <= 16
-        if problem.outputs <= 8
-        else problem.inputs <= 3 and problem.outputs <= 16
-    )
+    most_outputs = 16 if problem.inputs <= 3 else 8
+    few = problem.inputs <= 16 and problem.outputs <= most_outputs
     return few and problem.window == (3, 3) and problem.pixels >= 4 * _PIXELS_PER_CHUNK
 
 

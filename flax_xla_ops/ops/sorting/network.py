@@ -73,9 +73,8 @@ def _order(precedes: ScalarFunction, rows: list[jax.Array]) -> jax.Array:
 
     order = lax.broadcasted_iota("int32", rows[0].shape, 0)
     if size > 1:
-        order = lax.scan(exchange, precedes.typed([order, *chosen(rows, compared)]), _masks(size))[
-            0
-        ][0]
+        unsorted = precedes.typed([order, *chosen(rows, compared)])
+        order = lax.scan(exchange, unsorted, _masks(size))[0][0]
     return jnp.moveaxis(order, 0, -1)
 
 
