@@ -90,12 +90,6 @@ class ExampleDropout(nnx.Module):
             self.deterministic = deterministic
 
 
-def check_positive(**options: int) -> None:
-    for name, value in options.items():
-        if value < 1:
-            raise ValueError(f"{name} is {value}. Pass a positive number.")
-
-
 def check_stages(**options: Any) -> None:
     """Checks options that each hold one positive number for each of a network's stages."""
     lengths = {len(values) for values in options.values()}

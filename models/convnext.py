@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from flax_xla_ops import nnx
-from flax_xla_ops.models.blocks import ExampleDropout, average_pixels, check_positive, check_stages
+from flax_xla_ops._core.arguments import integer
+from flax_xla_ops.models.blocks import ExampleDropout, average_pixels, check_stages
 from flax_xla_ops.models.partitioning import DATA, FSDP, MODEL, gathered, mesh_for, shard_batch
 
 
@@ -62,7 +63,7 @@ class ConvNeXt(nnx.Module):
         layers: ModuleType = nnx,
         rngs: nnx.Rngs,
     ) -> None:
-        check_positive(patch=patch)
+        integer("patch", patch)
         check_stages(widths=widths, depths=depths)
         shared = {"dtype": dtype, "rngs": rngs}
         steps = [

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from flax_xla_ops import nnx, spmd
-from flax_xla_ops.models.blocks import ConvNormRelu, ExampleDropout, average_pixels, check_positive
+from flax_xla_ops._core.arguments import integer
+from flax_xla_ops.models.blocks import ConvNormRelu, ExampleDropout, average_pixels
 from flax_xla_ops.models.partitioning import DATA, FSDP, MODEL, batch_axes, mesh_for, shard_batch
 
 
@@ -50,7 +51,7 @@ class MobileNet(nnx.Module):
         layers: ModuleType = nnx,
         rngs: nnx.Rngs,
     ) -> None:
-        check_positive(stem=stem)
+        integer("stem", stem)
         if any(len(block) != 2 or min(block) < 1 for block in blocks):
             raise ValueError(f"blocks is {blocks}. Pass pairs of positive features and strides.")
         unit = partial(ConvNormRelu, dtype=dtype, layers=layers, rngs=rngs)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from flax_xla_ops import nnx
+from flax_xla_ops._core.arguments import integer
 from flax_xla_ops.models.blocks import (
     ConvNorm,
     ConvNormRelu,
     ExampleDropout,
     average_pixels,
-    check_positive,
     check_stages,
 )
 from flax_xla_ops.models.partitioning import DATA, FSDP, MODEL, batch_axes, mesh_for, shard_batch
@@ -106,7 +106,8 @@ class ResNet(nnx.Module):
         layers: ModuleType = nnx,
         rngs: nnx.Rngs,
     ) -> None:
-        check_positive(stem=stem, groups=groups)
+        integer("stem", stem)
+        integer("groups", groups)
         check_stages(widths=widths, depths=depths)
         if bottlenecks is not None:
             check_stages(widths=widths, bottlenecks=bottlenecks)

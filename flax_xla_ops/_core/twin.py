@@ -11,7 +11,7 @@ from functools import partial, reduce
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from flax_xla_ops._core.jaxprs import call_rewritten
@@ -64,13 +64,15 @@ class Twin:
         twin = partial(self.primitive.bind, mapped=mapped)
         return swapping(self._stock, twin, stock_code, *operands)
 
+    def in_place_of(self, eqn: JaxprEqn, mapped: bool = False) -> JaxprEqn:
+        """An equation of the stock primitive, on the twin."""
+        return eqn.replace(primitive=self.primitive, params=eqn.params | {"mapped": mapped})
+
     def throughout(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """``function``, with the twin swapped in at any depth. Its keywords are static."""
 
         def swap(eqn: Any) -> Any:
-            if eqn.primitive is not self._stock:
-                return None
-            return eqn.replace(primitive=self.primitive, params=eqn.params | {"mapped": False})
+            return self.in_place_of(eqn) if eqn.primitive is self._stock else None
 
         return lambda *arrays, **static: call_rewritten(swap, partial(function, **static), *arrays)
 

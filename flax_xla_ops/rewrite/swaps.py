@@ -55,8 +55,7 @@ def swapped(eqn: JaxprEqn, mapped: bool) -> JaxprEqn:
     """Our form of an equation that has one, and no obstacle."""
     if eqn.primitive in pools.POOLS:
         return pools.swapped(eqn)
-    twin = _TWINS[eqn.primitive].primitive
-    return eqn.replace(primitive=twin, params=eqn.params | {"mapped": mapped})
+    return _TWINS[eqn.primitive].in_place_of(eqn, mapped)
 
 
 def under_vmap(eqn: JaxprEqn) -> bool:

@@ -102,13 +102,12 @@ def left_fold(
     step: Callable[[Arrays, Arrays], Arrays],
     first: Arrays,
     read: Callable[[Any], Arrays],
-    start: int,
-    stop: int,
+    count: int,
 ) -> Arrays:
-    """Folds ``read(start)`` up to ``read(stop - 1)`` into ``first``."""
-    if isinstance(stop, int) and stop - start <= _MOST_UNROLLED:
-        for index in range(start, stop):
+    """Folds ``read(0)`` up to ``read(count - 1)`` into ``first``."""
+    if isinstance(count, int) and count <= _MOST_UNROLLED:
+        for index in range(count):
             first = step(first, read(index))
         return first
-    indices = jnp.arange(start, stop, dtype="int32")
+    indices = jnp.arange(count, dtype="int32")
     return lax.scan(lambda carry, index: (step(carry, read(index)), None), first, indices)[0]

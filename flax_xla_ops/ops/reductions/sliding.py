@@ -68,7 +68,7 @@ def fold_taps(
             for x in phased
         ]
 
-    return left_fold(step, first, read, 0, tap_count(axes)) if axes else step(first, arrays)
+    return left_fold(step, first, read, tap_count(axes)) if axes else step(first, arrays)
 
 
 def _by_phase(x: jax.Array, fill: Any, axes: Axes) -> jax.Array:

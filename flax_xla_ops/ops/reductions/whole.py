@@ -107,7 +107,7 @@ def _reduce(
         def read(index: Any) -> Arrays:
             return [lax.dynamic_index_in_dim(x, index, axis, keepdims=False) for x in rows]
 
-        results = left_fold(partial(merged, reducer), results, read, 0, rows[0].shape[axis])
+        results = left_fold(partial(merged, reducer), results, read, rows[0].shape[axis])
     return [y.astype(x.dtype) for x, y in zip(operands, results, strict=False)]
 
 
