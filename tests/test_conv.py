@@ -142,8 +142,9 @@ def test_an_infinite_input_shows_and_stays_in_its_example(name):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_nan_stays_in_its_member_of_an_ensemble(groups):
-    xs, ws = normal(4, 2, 6, 6, 8), normal(4, 3, 3, 8 // groups, 8)
+@pytest.mark.parametrize("window", [3, 1])  # only the latter's groups could be merged
+def test_nan_stays_in_its_member_of_an_ensemble(window, groups):
+    xs, ws = normal(4, 2, 6, 6, 8), normal(4, window, window, 8 // groups, 8)
     xs[1] = np.nan
     geometry = ((1, 1), "SAME", None, None, NHWC, groups)
     ensemble = jax.vmap(lambda x, w: ops.conv_general_dilated(x, w, *geometry))
