@@ -1,14 +1,14 @@
 """Sample models, on either our layers or stock Flax's, that fit the mesh they are called on."""
 
-from flax_xla_ops.models.convnext import ConvNeXt
-from flax_xla_ops.models.generation import generate
-from flax_xla_ops.models.gpt import GPT
-from flax_xla_ops.models.mobilenet import MobileNet
-from flax_xla_ops.models.partitioning import batch_spec, param_specs, shard_params
-from flax_xla_ops.models.pretrained import Pretrained, load_pretrained
-from flax_xla_ops.models.recipes import MODELS, Recipe
-from flax_xla_ops.models.resnet import ResNet
-from flax_xla_ops.models.unet import UNet
+from flax_xla_ops.models._convnext import ConvNeXt
+from flax_xla_ops.models._generate import generate
+from flax_xla_ops.models._gpt import GPT
+from flax_xla_ops.models._mobilenet import MobileNet
+from flax_xla_ops.models._partitioning import batch_spec, param_specs, shard_params
+from flax_xla_ops.models._pretrained.load_pretrained import Pretrained, load_pretrained
+from flax_xla_ops.models._recipes import MODELS, Recipe
+from flax_xla_ops.models._resnet import ResNet
+from flax_xla_ops.models._unet import UNet
 
 __all__ = [
     "GPT",

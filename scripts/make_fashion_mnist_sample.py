@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flax_xla_ops.training.data.tfds_fashion_mnist import DEBIAN_FOLDER, read_idx
+from flax_xla_ops.training.data._tfds.fashion_mnist import DEBIAN_FOLDER, read_idx
 
 SAMPLE = Path(__file__).parent.parent / "training" / "data" / "fashion_mnist_sample.npz"
 SPLITS = {"train": ("train", 400), "test": ("t10k", 100)}  # file prefix, images of each class

@@ -17,7 +17,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2 as protos
 
-from tests.recordings import decoded, encoded
+from tests.xla.recordings import decoded, encoded
 
 Arguments = dict[str, Any]
 REAL = ["float32", "float32", "bfloat16", "float16", "int32", "int8", "uint8"]

@@ -1,6 +1,4 @@
 import os
-import sys
-import zlib
 
 import jax
 import pytest
@@ -24,20 +22,36 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="run all of each matrix, not half")
+    parser.addoption("--every-case", action="store_true", help="run the tests marked slow too")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Halves each matrix. Neighbouring Pythons, as in CI, take opposite halves."""
-    if config.getoption("--every-case") or config.getoption("keyword"):
+    """Leaves out the slow tests, unless the command line names any path, keyword or marker."""
+    named = config.args_source is pytest.Config.ArgsSource.ARGS
+    if named or any(map(config.getoption, ("--every-case", "keyword", "markexpr"))):
         return
-    other_half = [item for item in items if item.get_closest_marker("matrix") and _is_odd(item)]
-    config.hook.pytest_deselected(items=other_half)
-    items[:] = [item for item in items if item not in other_half]
+    _check_exceptions_exist(items)
+    config.hook.pytest_deselected(items=list(filter(_is_slow, items)))
+    items[:] = [item for item in items if not _is_slow(item)]
 
 
-def _is_odd(item):
-    return (zlib.crc32(item.name.encode()) // 16 + sys.version_info.minor) % 2
+def _is_slow(item):
+    marker = item.get_closest_marker("slow")
+    return marker is not None and _case_id(item) not in marker.kwargs.get("except_for", ())
+
+
+def _check_exceptions_exist(items):
+    """A renamed case would otherwise drop out of the default run unnoticed."""
+    found = {(item.function, _case_id(item)) for item in items}
+    for item in items:
+        marker = item.get_closest_marker("slow")
+        for case in marker.kwargs.get("except_for", ()) if marker else ():
+            if (item.function, case) not in found:
+                raise pytest.UsageError(f"{item.path}::{item.originalname} has no case {case!r}.")
+
+
+def _case_id(item):
+    return item.callspec.id if hasattr(item, "callspec") else None
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -7,7 +7,7 @@ from jax.sharding import AxisType
 from jax.test_util import check_grads
 
 from flax_xla_ops import spmd
-from flax_xla_ops.spmd.reports import report
+from flax_xla_ops.spmd._report.report import report
 
 AXIS_TYPES = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}
 

@@ -17,9 +17,7 @@ MESHES = [
     ("auto", 4, 2),
     ("explicit", 4, 2),
 ]
-each_mesh = pytest.mark.parametrize(
-    "mesh", [pytest.param(mesh, marks=pytest.mark.matrix) for mesh in MESHES], ids=str
-)
+each_mesh = pytest.mark.parametrize("mesh", MESHES, ids=str)
 each_kind = pytest.mark.parametrize("kind", ["auto", "explicit"])
 
 

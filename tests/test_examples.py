@@ -6,7 +6,7 @@ import tensorflow_datasets as tfds
 
 from examples import keras_data_parallel, linen_tensor_parallel, nnx_on_shards
 from flax_xla_ops.training.data import fashion_mnist_sample
-from tests.test_data_tfds import prepare
+from tests.training.data.test_tfds import prepare
 
 
 def test_nnx_on_tfds_data(tmp_path):

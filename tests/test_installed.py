@@ -42,7 +42,7 @@ def python(site, folder, code, *arguments):
 
 
 def command(site, folder, arguments):
-    code = "from flax_xla_ops.training.cli import main; main()"
+    code = "from flax_xla_ops.training._cli.main import main; main()"
     return python(site, folder, code, *arguments.split())
 
 
@@ -59,7 +59,12 @@ def test_wheel_holds_every_file_under_one_package(site):
 
 def test_import_loads_no_framework(site, tmp_path):
     loaded = "print(sorted({'flax', 'jax', 'keras', 'optax'} & set(sys.modules)))"
-    steps = ["import sys, flax_xla_ops.training.cli", loaded, "from flax_xla_ops import *", loaded]
+    steps = [
+        "import sys, flax_xla_ops.training._cli.main",
+        loaded,
+        "from flax_xla_ops import *",
+        loaded,
+    ]
     assert python(site, tmp_path, "; ".join(steps)).stdout == "[]\n['jax']\n"
 
 

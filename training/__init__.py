@@ -1,4 +1,23 @@
-"""Data, the training loop and the command line.
+"""The trainer behind the command line. Datasets are in ``flax_xla_ops.training.data``."""
 
-This module imports nothing, so that the command line can set JAX up first.
-"""
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Options", "evaluate", "restore", "train"]
+
+if TYPE_CHECKING:
+    from flax_xla_ops.training.loop import train
+    from flax_xla_ops.training.options import Options
+    from flax_xla_ops.training.scoring import evaluate
+    from flax_xla_ops.training.trained import restore
+else:
+    _MODULES = {"Options": "options", "evaluate": "scoring", "restore": "trained", "train": "loop"}
+
+    # Names load when first used, so that the command line can set JAX up before it is imported.
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -14,21 +14,21 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from flax_xla_ops import spmd
-from flax_xla_ops.spmd.meshes import describe
-from flax_xla_ops.training import hosts
-from flax_xla_ops.training.checkpoints import Checkpoints
+from flax_xla_ops.spmd._mesh import format_mesh
+from flax_xla_ops.training._run_dir.checkpoints import Checkpoints
+from flax_xla_ops.training._run_dir.metrics import Metrics, Record, plot_curves
+from flax_xla_ops.training._run_dir.names import by_name
+from flax_xla_ops.training._run_dir.run_dir import FORMAT, comparable, lock_run_dir
+from flax_xla_ops.training._trainer import hosts
+from flax_xla_ops.training._trainer.optimizer import adamw
+from flax_xla_ops.training._trainer.placement import Feeder, batch_ways
+from flax_xla_ops.training._trainer.progress import Progress, say
+from flax_xla_ops.training._trainer.signals import deferred_signals, exit_for
+from flax_xla_ops.training._trainer.trainer import Trainer
 from flax_xla_ops.training.data import Dataset
-from flax_xla_ops.training.data.fingerprints import digest
-from flax_xla_ops.training.folders import FORMAT, claimed, comparable
-from flax_xla_ops.training.learner import Learner
-from flax_xla_ops.training.names import by_name
-from flax_xla_ops.training.optimizers import adamw
+from flax_xla_ops.training.data._split import fingerprint_of
 from flax_xla_ops.training.options import Options
-from flax_xla_ops.training.placement import Feeder, batch_ways
-from flax_xla_ops.training.progress import Progress, say
-from flax_xla_ops.training.records import Metrics, Record, plot_curves
 from flax_xla_ops.training.scoring import check_fits, evaluate
-from flax_xla_ops.training.signals import deferred_signals, exit_for
 
 
 def train(
@@ -76,19 +76,21 @@ def train(
             "options": asdict(options),
             "about": dict(about or {}),
             "data_fingerprint": dataset.fingerprint,
-            "shapes_fingerprint": digest(sorted(shapes)),
+            "shapes_fingerprint": fingerprint_of(sorted(shapes)),
         }
-        hosts.check_alike(digest(comparable(settings), options.checkpoint_every, mesh.shape))
-        hosts.on_first(lambda: stack.enter_context(claimed(folder, settings, files or {})))
+        hosts.check_alike(
+            fingerprint_of(comparable(settings), options.checkpoint_every, mesh.shape)
+        )
+        hosts.on_first(lambda: stack.enter_context(lock_run_dir(folder, settings, files or {})))
         saved = stack.enter_context(closing(Checkpoints(folder, writing=True)))
         check_fits(model, dataset, options.batch_size // options.accumulate)
-        learner = Learner(model, optimizer or adamw(options), options.accumulate)
+        learner = Trainer(model, optimizer or adamw(options), options.accumulate)
         if saved.step:
             learner.state = saved.restore(learner.state)
         metrics = Metrics(folder, saved.step, writes=first)
         if saved.step < options.steps:
             verb = f"Resuming after step {saved.step}" if saved.step else "Compiling"
-            say(f"{verb} on the mesh {describe(mesh.shape)}.")
+            say(f"{verb} on the mesh {format_mesh(mesh.shape)}.")
             _run(learner, dataset, options, saved, metrics, settings)
         else:
             say(f"The run in {folder} has already finished.")
@@ -99,7 +101,7 @@ def train(
 
 
 def _run(
-    learner: Learner,
+    learner: Trainer,
     dataset: Dataset,
     options: Options,
     saved: Checkpoints,
@@ -159,6 +161,6 @@ def _check_mesh(mesh: Mesh, options: Options) -> None:
     if options.batch_size % (parts := batch_ways() * options.accumulate):
         turns = f" in {options.accumulate} turns" if options.accumulate > 1 else ""
         raise ValueError(
-            f"batch_size is {options.batch_size}, which the mesh {describe(mesh.shape)} cannot "
+            f"batch_size is {options.batch_size}, which the mesh {format_mesh(mesh.shape)} cannot "
             f"split evenly{turns}. Pass a multiple of {parts}."
         )

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from flax_xla_ops.training._trainer.placement import Feeder, batch_ways
 from flax_xla_ops.training.data import NO_LABEL, Dataset, Split
-from flax_xla_ops.training.placement import Feeder, batch_ways
 
 
 def model_inputs(inputs: Any) -> jax.Array:

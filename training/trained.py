@@ -12,11 +12,17 @@ import numpy as np
 from flax import nnx
 
 from flax_xla_ops import models
-from flax_xla_ops.training.blueprints import Blueprint
-from flax_xla_ops.training.checkpoints import Checkpoints
+from flax_xla_ops.training._run_dir.checkpoints import Checkpoints
+from flax_xla_ops.training._run_dir.model_config import ModelConfig
+from flax_xla_ops.training._run_dir.run_dir import (
+    CHECKPOINTS,
+    RUNS,
+    SETTINGS,
+    TOKENIZER,
+    read_settings,
+)
+from flax_xla_ops.training._trainer.trainer import State
 from flax_xla_ops.training.data import load_tokenizer, read_image
-from flax_xla_ops.training.folders import CHECKPOINTS, RUNS, SETTINGS, TOKENIZER, read_settings
-from flax_xla_ops.training.learner import State
 from flax_xla_ops.training.scoring import model_inputs
 
 _IMAGES_AT_ONCE = 32
@@ -78,7 +84,7 @@ def load(source: str | PathLike[str]) -> Trained:
             f"The run in {folder} was trained from Python, on a model that only its program can "
             "build. Build it there, and call flax_xla_ops.training.trained.restore."
         )
-    blueprint = Blueprint(**about["blueprint"])
+    blueprint = ModelConfig(**about["blueprint"])
     restore(model := blueprint.build(0), folder)
     model.eval()
     tokenizer_file = folder / TOKENIZER if about["has_tokenizer"] else None

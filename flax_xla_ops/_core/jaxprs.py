@@ -11,7 +11,7 @@ Rule: TypeAlias = Callable[[JaxprEqn], JaxprEqn | None]
 """Gives an equation's replacement, or ``None`` to look into the functions that it holds."""
 
 
-class Rewriter:
+class JaxprRewriter:
     """Applies ``rule`` at any depth, once ``prepare`` has seen each function's equations.
 
     A function is rewritten only once, so JAX's caches recognise the result.
@@ -65,15 +65,32 @@ def _differ(new: Sequence[Any], old: Sequence[Any]) -> bool:
 
 def call_rewritten(rule: Rule, f: Callable[..., Any], *args: Any) -> Any:
     """``f(*args)``, with ``rule`` applied at any depth."""
-    return Rewriter(rule).call(f, *args)
+    return JaxprRewriter(rule).call(f, *args)
 
 
-def calling(f: Callable[..., Any], eqn: JaxprEqn) -> JaxprEqn:
+def make_call_eqn(f: Callable[..., Any], eqn: JaxprEqn) -> JaxprEqn:
     """An equation that gets ``eqn``'s results from ``f``, which closes over no array."""
     (call,) = jax.make_jaxpr(jax.jit(f))(*(x.aval for x in eqn.invars)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 
 
-def primitives_in(jaxpr: Jaxpr) -> set[Primitive]:
+def collect_primitives(jaxpr: Jaxpr) -> set[Primitive]:
     """At any depth."""
-    return {eqn.primitive for eqn in jaxpr.eqns}.union(*map(primitives_in, subjaxprs(jaxpr)))
+    return {eqn.primitive for eqn in jaxpr.eqns}.union(*map(collect_primitives, subjaxprs(jaxpr)))
+
+
+def call_replacing_primitive(
+    stock: Primitive, replacement: Callable[..., Any], code: Callable[..., Any], *arguments: Any
+) -> Any:
+    """``code(*arguments)``, calling ``replacement`` wherever it binds ``stock`` directly."""
+    traced, shapes = jax.make_jaxpr(code, return_shape=True)(*arguments)
+    stand_in = Primitive(stock.name)
+    stand_in.multiple_results = stock.multiple_results
+    stand_in.bind = replacement  # type: ignore[method-assign]
+    equations = [
+        eqn.replace(primitive=stand_in) if eqn.primitive is stock else eqn
+        for eqn in traced.jaxpr.eqns
+    ]
+    swapped = traced.jaxpr.replace(eqns=equations)
+    results = jax.core.eval_jaxpr(swapped, traced.consts, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from flax_xla_ops._core.fusion import Function
+from flax_xla_ops._core.types import Function
 
 
-def extending(stock: Callable[..., Any]) -> Callable[[Function], Function]:
+def extend_signature(stock: Callable[..., Any]) -> Callable[[Function], Function]:
     """Gives a function ``stock``'s parameters, then any keywords of its own."""
 
     def sign(function: Function) -> Function:

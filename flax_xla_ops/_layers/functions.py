@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.region import current_region
-from flax_xla_ops.spmd.halos import check_needs_no_halo
-from flax_xla_ops.spmd.mapping import Function, takes_shards
+from flax_xla_ops._core.types import Function
+from flax_xla_ops._layers.halo_check import check_needs_no_halo
+from flax_xla_ops.spmd._shards.context import get_shard_context
+from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 def _pool(pool: Function) -> Function:
@@ -20,7 +21,7 @@ def _pool(pool: Function) -> Function:
     @wraps(pool)
     def checked(*args: Any, **kwargs: Any) -> Any:
         result = pool(*args, **kwargs)
-        if current_region() is not None:
+        if get_shard_context() is not None:
             given = signature.bind(*args, **kwargs).arguments
             x, y = given["inputs"], jax.tree.leaves(result)[0]
             steps = (

@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 
-from flax_xla_ops._core.region import as_names, current_region, ways
-from flax_xla_ops.spmd.specs import check_is_spec
+from flax_xla_ops._core.manual_axes import axis_size, to_axis_tuple
+from flax_xla_ops._core.specs import check_is_spec
+from flax_xla_ops.spmd._shards.context import get_shard_context
 
 Path = tuple[Any, ...]
 
 
-def specs_by_path(specs: Any, paths: Collection[Path]) -> Iterator[tuple[Path, jax.P]]:
+def expand_param_specs(specs: Any, paths: Collection[Path]) -> Iterator[tuple[Path, jax.P]]:
     """Spreads specs in nested mappings over the ``paths`` below them."""
     for prefix, spec in _flattened(specs, ()):
         below = [path for path in paths if path[: len(prefix)] == prefix]
@@ -26,34 +27,40 @@ def specs_by_path(specs: Any, paths: Collection[Path]) -> Iterator[tuple[Path, j
 def _flattened(specs: Any, prefix: Path) -> Iterator[tuple[Path, jax.P]]:
     if isinstance(specs, Mapping):
         for key, inner in specs.items():
-            yield from _flattened(inner, (*prefix, *as_names(key)))
+            yield from _flattened(inner, (*prefix, *to_axis_tuple(key)))
     elif specs is not None:
         check_is_spec("param_specs", specs)
         yield prefix, specs
 
 
-def split_axes() -> tuple[str, ...]:
+def get_sharded_axes() -> tuple[str, ...]:
     """The axes of several devices that split the inputs of this per-shard code."""
-    if (region := current_region()) is None or region.mesh.empty:
+    if (context := get_shard_context()) is None or context.mesh.empty:
         return ()
-    axes = region.ordered({axis for cut in region.cuts for axis in cut.axes})
-    return tuple(axis for axis in axes if ways((axis,)) > 1)
+    axes = context.ordered(
+        {axis for sharded_dim in context.sharded_dims for axis in sharded_dim.axes}
+    )
+    return tuple(axis for axis in axes if axis_size((axis,)) > 1)
 
 
 def stock_statistics_are_wrong(axis: int, axis_name: Any) -> bool:
     """Whether a stock ``BatchNorm`` with these options would miss some rows, or count padding."""
-    if (region := current_region()) is None:
+    if (context := get_shard_context()) is None:
         return False
-    batch = region.batch_axes
+    batch = context.batch_axes
     if batch is None:
-        cuts = (cut for cut in region.cuts if cut.dim != axis % cut.rank)
-        batch = tuple(name for cut in cuts for name in cut.axes)
-    missed = set(batch).intersection(split_axes()).difference(as_names(axis_name))
-    return bool(missed) or any(cut.padding for cut in region.cuts)
+        sharded_dims = (
+            sharded_dim
+            for sharded_dim in context.sharded_dims
+            if sharded_dim.dim != axis % sharded_dim.rank
+        )
+        batch = tuple(name for sharded_dim in sharded_dims for name in sharded_dim.axes)
+    missed = set(batch).intersection(get_sharded_axes()).difference(to_axis_tuple(axis_name))
+    return bool(missed) or any(sharded_dim.padding for sharded_dim in context.sharded_dims)
 
 
 def stock_layer_error(path: Path, name: str, framework: str) -> ValueError:
     return ValueError(
         f"{'.'.join(map(str, path))} is stock Flax's {name}, which does not know that its input is "
-        f"one shard of a split over {split_axes()}. Use flax_xla_ops.{framework}.{name}."
+        f"one shard of a split over {get_sharded_axes()}. Use flax_xla_ops.{framework}.{name}."
     )

@@ -2,6 +2,6 @@
 
 from flax_xla_ops.keras import _backend as _backend  # first: it explains a failing import
 from flax_xla_ops.keras import layers
-from flax_xla_ops.keras._accelerate import accelerate
+from flax_xla_ops.keras._accelerate.accelerate import accelerate
 
 __all__ = ["accelerate", "layers"]

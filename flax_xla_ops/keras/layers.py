@@ -7,33 +7,33 @@ from typing import TYPE_CHECKING, Any
 
 from keras.layers import *  # noqa: F403
 
-from flax_xla_ops.keras._cache import DynamicUpdateSlice as DynamicUpdateSlice
-from flax_xla_ops.keras._conv import Conv1D as Conv1D
-from flax_xla_ops.keras._conv import Conv1DTranspose as Conv1DTranspose
-from flax_xla_ops.keras._conv import Conv2D as Conv2D
-from flax_xla_ops.keras._conv import Conv2DTranspose as Conv2DTranspose
-from flax_xla_ops.keras._conv import Conv3D as Conv3D
-from flax_xla_ops.keras._conv import Conv3DTranspose as Conv3DTranspose
-from flax_xla_ops.keras._conv import DepthwiseConv1D as DepthwiseConv1D
-from flax_xla_ops.keras._conv import DepthwiseConv2D as DepthwiseConv2D
-from flax_xla_ops.keras._conv import SeparableConv1D as SeparableConv1D
-from flax_xla_ops.keras._conv import SeparableConv2D as SeparableConv2D
-from flax_xla_ops.keras._dense import Activation as Activation
-from flax_xla_ops.keras._dense import Dense as Dense
-from flax_xla_ops.keras._dense import EinsumDense as EinsumDense
-from flax_xla_ops.keras._dense import Embedding as Embedding
-from flax_xla_ops.keras._dropout import Dropout as Dropout
-from flax_xla_ops.keras._normalization import BatchNormalization as BatchNormalization
-from flax_xla_ops.keras._normalization import LayerNormalization as LayerNormalization
-from flax_xla_ops.keras._per_shard import PerShard as PerShard
-from flax_xla_ops.keras._pooling import AveragePooling1D as AveragePooling1D
-from flax_xla_ops.keras._pooling import AveragePooling2D as AveragePooling2D
-from flax_xla_ops.keras._pooling import AveragePooling3D as AveragePooling3D
-from flax_xla_ops.keras._pooling import MaxPooling1D as MaxPooling1D
-from flax_xla_ops.keras._pooling import MaxPooling2D as MaxPooling2D
-from flax_xla_ops.keras._pooling import MaxPooling3D as MaxPooling3D
-from flax_xla_ops.keras._sharding import ReplicaId as ReplicaId
-from flax_xla_ops.keras._sharding import Sharding as Sharding
+from flax_xla_ops.keras._layers.cache import DynamicUpdateSlice as DynamicUpdateSlice
+from flax_xla_ops.keras._layers.conv import Conv1D as Conv1D
+from flax_xla_ops.keras._layers.conv import Conv1DTranspose as Conv1DTranspose
+from flax_xla_ops.keras._layers.conv import Conv2D as Conv2D
+from flax_xla_ops.keras._layers.conv import Conv2DTranspose as Conv2DTranspose
+from flax_xla_ops.keras._layers.conv import Conv3D as Conv3D
+from flax_xla_ops.keras._layers.conv import Conv3DTranspose as Conv3DTranspose
+from flax_xla_ops.keras._layers.conv import DepthwiseConv1D as DepthwiseConv1D
+from flax_xla_ops.keras._layers.conv import DepthwiseConv2D as DepthwiseConv2D
+from flax_xla_ops.keras._layers.conv import SeparableConv1D as SeparableConv1D
+from flax_xla_ops.keras._layers.conv import SeparableConv2D as SeparableConv2D
+from flax_xla_ops.keras._layers.dense import Activation as Activation
+from flax_xla_ops.keras._layers.dense import Dense as Dense
+from flax_xla_ops.keras._layers.dense import EinsumDense as EinsumDense
+from flax_xla_ops.keras._layers.dense import Embedding as Embedding
+from flax_xla_ops.keras._layers.dropout import Dropout as Dropout
+from flax_xla_ops.keras._layers.normalization import BatchNormalization as BatchNormalization
+from flax_xla_ops.keras._layers.normalization import LayerNormalization as LayerNormalization
+from flax_xla_ops.keras._layers.pooling import AveragePooling1D as AveragePooling1D
+from flax_xla_ops.keras._layers.pooling import AveragePooling2D as AveragePooling2D
+from flax_xla_ops.keras._layers.pooling import AveragePooling3D as AveragePooling3D
+from flax_xla_ops.keras._layers.pooling import MaxPooling1D as MaxPooling1D
+from flax_xla_ops.keras._layers.pooling import MaxPooling2D as MaxPooling2D
+from flax_xla_ops.keras._layers.pooling import MaxPooling3D as MaxPooling3D
+from flax_xla_ops.keras._sharding.annotations import ReplicaId as ReplicaId
+from flax_xla_ops.keras._sharding.annotations import Sharding as Sharding
+from flax_xla_ops.keras._sharding.per_shard import PerShard as PerShard
 
 AvgPool1D = AveragePooling1D
 AvgPool2D = AveragePooling2D

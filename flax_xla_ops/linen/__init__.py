@@ -12,7 +12,7 @@ from flax_xla_ops._layers.functions import min_pool as min_pool
 from flax_xla_ops.linen._attention import MultiHeadAttention as MultiHeadAttention  # type: ignore[assignment]
 from flax_xla_ops.linen._attention import (
     MultiHeadDotProductAttention as MultiHeadDotProductAttention,
-)  # type: ignore[assignment]
+)
 from flax_xla_ops.linen._attention import SelfAttention as SelfAttention  # type: ignore[assignment]
 from flax_xla_ops.linen._cache import DynamicUpdateSlice as DynamicUpdateSlice
 from flax_xla_ops.linen._cache import KVCache as KVCache

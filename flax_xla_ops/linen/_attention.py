@@ -9,8 +9,9 @@ import jax
 from flax import linen
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.signatures import extending
-from flax_xla_ops._layers import attention
+from flax_xla_ops._core.signatures import extend_signature
+from flax_xla_ops._layers.attention import check_inputs, dropout_key
+from flax_xla_ops._layers.cache import kv_cache
 from flax_xla_ops.linen._cache import create, read, store
 from flax_xla_ops.linen._lifting import takes_shards
 from flax_xla_ops.linen._linear import call_summing_wide, default_hooks
@@ -42,10 +43,10 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
 
     @linen.nowrap
     @takes_shards
-    @extending(_STOCK.__call__)
+    @extend_signature(_STOCK.__call__)
     def __call__(self, *inputs: Any, lengths: Any = None, **options: Any) -> Any:
         """Attends. In decoding, only each row's first ``lengths`` tokens enter the cache."""
-        attention.check_inputs(inputs, options, self.decode, lengths)
+        check_inputs(inputs, options, self.decode, lengths)
         with linen.intercept_methods(_projecting_wide):
             return self._through_stock(inputs, lengths, options)
 
@@ -71,27 +72,27 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
     def variable_specs(self) -> dict[str, jax.P]:
         """How the cache lies on the mesh."""
         keys: Any = self.get_variable("cache", _CACHE[0])
-        specs = [] if keys is None else attention.cache_specs(self.cache_spec, keys.ndim)
+        specs = [] if keys is None else kv_cache.cache_specs(self.cache_spec, keys.ndim)
         return dict(zip(_CACHE, specs, strict=False))
 
     @linen.nowrap
     def _attend(self, lengths: Any, query: Any, key: Any, value: Any, **options: Any) -> jax.Array:
         if "dropout_rng" in options:
             rng = options["dropout_rng"]
-            options["dropout_rng"] = attention.dropout_key(rng, query, self.broadcast_dropout)
+            options["dropout_rng"] = dropout_key(rng, query, self.broadcast_dropout)
         decoding = self.decode and self.has_variable("cache", _CACHE[0])
         if self.decode:
             create(
-                self, _CACHE, partial(attention.empty_cache, key.shape, key.dtype, self.cache_spec)
+                self, _CACHE, partial(kv_cache.empty_cache, key.shape, key.dtype, self.cache_spec)
             )
         if not decoding:
             return self.attention_fn(query, key, value, **options)
         layout = {"ring": self.ring, "spec": self.cache_spec, "mask": options.pop("mask")}
-        after, seen = attention.extended(
-            attention.Cache(*read(self, _CACHE)), key, value, lengths=lengths, **layout
+        after, seen = kv_cache.append_to_cache(
+            kv_cache.Cache(*read(self, _CACHE)), key, value, lengths=lengths, **layout
         )
         store(self, _CACHE, after)
-        return attention.attended(
+        return kv_cache.attend_to_cache(
             partial(self.attention_fn, **options), query, seen, after.overflowed
         )
 

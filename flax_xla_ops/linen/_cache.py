@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import linen
 from jax.typing import DTypeLike
 
-from flax_xla_ops._layers import attention, buffer
+from flax_xla_ops._layers.cache import buffer, kv_cache
+from flax_xla_ops._layers.cache.append import parse_buffer_shape
 from flax_xla_ops.linen._lifting import takes_shards
-from flax_xla_ops.ops.buffers import layout
 
 _BUFFER = ("buffer", "position", "overflowed")
-_CACHE = attention.Cache._fields
+_CACHE = kv_cache.Cache._fields
 
 
 class DynamicUpdateSlice(linen.Module):
@@ -28,14 +28,16 @@ class DynamicUpdateSlice(linen.Module):
     spec: jax.P | None = None
 
     def setup(self) -> None:
-        create(self, _BUFFER, lambda: buffer.empty(self.shape, self.axis, self.dtype, self.spec))
+        create(
+            self, _BUFFER, lambda: buffer.init_state(self.shape, self.axis, self.dtype, self.spec)
+        )
 
     @takes_shards
     def __call__(self, update: Any, lengths: Any = None) -> Any:
         """Appends ``update``, or each row's first ``lengths`` entries. Returns the buffer."""
         before = read(self, _BUFFER)
-        axis = layout(self.shape, self.axis)[1]
-        y, after = buffer.appended(
+        axis = parse_buffer_shape(self.shape, self.axis)[1]
+        y, after = buffer.append_to_buffer(
             before[0], before[1], update, lengths, axis, self.ring, self.spec
         )
         store(self, _BUFFER, after)
@@ -44,7 +46,7 @@ class DynamicUpdateSlice(linen.Module):
     @linen.nowrap
     def variable_specs(self) -> dict[str, jax.P]:
         """How the state lies on the mesh."""
-        specs = buffer.specs(self.spec, layout(self.shape, self.axis)[1])
+        specs = buffer.make_specs(self.spec, parse_buffer_shape(self.shape, self.axis)[1])
         return dict(zip(_BUFFER, specs, strict=False))
 
 
@@ -58,12 +60,12 @@ class KVCache(linen.Module):
     spec: jax.P | None = None
 
     def setup(self) -> None:
-        create(self, _CACHE, lambda: attention.empty_cache(self.shape, self.dtype, self.spec))
+        create(self, _CACHE, lambda: kv_cache.empty_cache(self.shape, self.dtype, self.spec))
 
     @takes_shards
-    def __call__(self, key: Any, value: Any, lengths: Any = None) -> attention.Visible:
+    def __call__(self, key: Any, value: Any, lengths: Any = None) -> kv_cache.Visible:
         """Appends new tokens, and returns the ``keys``, ``values`` and ``mask`` to attend to."""
-        return attention.marked(*self._extend(key, value, lengths))
+        return kv_cache.nan_on_overflow(*self._extend(key, value, lengths))
 
     @takes_shards
     def attend(
@@ -73,22 +75,22 @@ class KVCache(linen.Module):
         value: Any,
         lengths: Any = None,
         *,
-        attention_fn: attention.Attention = linen.dot_product_attention,
+        attention_fn: kv_cache.Attention = linen.dot_product_attention,
     ) -> Any:
         """Appends new tokens, and returns their causal attention over all so far."""
-        return attention.attended(attention_fn, query, *self._extend(key, value, lengths))
+        return kv_cache.attend_to_cache(attention_fn, query, *self._extend(key, value, lengths))
 
     @linen.nowrap
     def variable_specs(self) -> dict[str, jax.P]:
         """How the state lies on the mesh."""
-        specs = attention.cache_specs(self.spec, len(self.shape))
+        specs = kv_cache.cache_specs(self.spec, len(self.shape))
         return dict(zip(_CACHE, specs, strict=False))
 
     @linen.nowrap
-    def _extend(self, key: Any, value: Any, lengths: Any) -> tuple[attention.Visible, jax.Array]:
+    def _extend(self, key: Any, value: Any, lengths: Any) -> tuple[kv_cache.Visible, jax.Array]:
         before = read(self, _CACHE)
-        after, seen = attention.extended(
-            attention.Cache(*before), key, value, lengths=lengths, ring=self.ring, spec=self.spec
+        after, seen = kv_cache.append_to_cache(
+            kv_cache.Cache(*before), key, value, lengths=lengths, ring=self.ring, spec=self.spec
         )
         store(self, _CACHE, after)
         return seen, after.overflowed

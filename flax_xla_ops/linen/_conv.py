@@ -23,7 +23,7 @@ class Conv(SplitParameters, linen.Conv):
 
     def __post_init__(self) -> None:
         default_hooks(self, conv_general_dilated=ops.conv_general_dilated)
-        object.__setattr__(self, "padding", conv.checked_padding(self))
+        object.__setattr__(self, "padding", conv.parse_window(self))
         super().__post_init__()
 
     @linen.nowrap  # stock's method is the one that interceptors see
@@ -41,7 +41,7 @@ class ConvTranspose(SplitParameters, linen.ConvTranspose):
     """``flax.linen.ConvTranspose`` on ``ops.conv_transpose``, with the same arguments."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "padding", conv.checked_padding(self, transposed=True))
+        object.__setattr__(self, "padding", conv.parse_window(self, transposed=True))
         super().__post_init__()
 
     @linen.compact
@@ -50,11 +50,11 @@ class ConvTranspose(SplitParameters, linen.ConvTranspose):
         """Upsamples ``[*batch, *spatial, features]``."""
         conv.check_inputs(self, inputs)
         features = (inputs.shape[-1], self.features)[:: -1 if self.transpose_kernel else 1]
-        shape = (*conv.window_of(self.kernel_size), *features)
+        shape = (*conv.parse_kernel_size(self.kernel_size), *features)
         kernel, bias = self.param("kernel", self.kernel_init, shape, self.param_dtype), None
         if self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
         operands: Any = self.promote_dtype(
-            inputs, conv.masked(kernel, self.mask), bias, dtype=self.dtype
+            inputs, conv.apply_kernel_mask(kernel, self.mask), bias, dtype=self.dtype
         )
-        return conv.upsampled(self, *operands)
+        return conv.apply_conv_transpose(self, *operands)

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from flax import linen
 
+from flax_xla_ops._layers.random_keys import find_mask_axes, fold_in_axes, fold_in_only_axes
 from flax_xla_ops.linen._lifting import takes_shards
-from flax_xla_ops.spmd.randomness import key_exactly_for, key_for, mask_axes
 
 
 class Dropout(linen.Dropout):
@@ -22,8 +22,8 @@ class Dropout(linen.Dropout):
         """Zeroes a random share of ``inputs``, and scales the rest up."""
         idle = linen.merge_param("deterministic", self.deterministic, deterministic)
         if jax.sharding.get_abstract_mesh().manual_axes and not idle and 0 < self.rate < 1:
-            axes = mask_axes(inputs, self.broadcast_dims)
+            axes = find_mask_axes(inputs, self.broadcast_dims)
             if rng is None:
-                rng = key_exactly_for(self.make_rng(self.rng_collection), axes)
-            rng = key_for(rng, axes)
+                rng = fold_in_only_axes(self.make_rng(self.rng_collection), axes)
+            rng = fold_in_axes(rng, axes)
         return super().__call__(inputs, deterministic, rng)

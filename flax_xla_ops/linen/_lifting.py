@@ -10,15 +10,15 @@ from flax.core import lift, meta
 from flax.linen.transforms import lift_direct_transform
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from flax_xla_ops._core.mesh import varying_axes
-from flax_xla_ops._core.region import Region, current_region
-from flax_xla_ops._layers.per_shard import Path, split_axes
+from flax_xla_ops._core.manual_axes import varying_axes
+from flax_xla_ops._core.pytrees import has_same_leaves
+from flax_xla_ops._core.types import Function
+from flax_xla_ops._layers.per_shard import Path, get_sharded_axes
+from flax_xla_ops._layers.random_keys import fold_in_axes
 from flax_xla_ops.spmd import per_shard
-from flax_xla_ops.spmd.calls import same_arrays
-from flax_xla_ops.spmd.mapping import Function
-from flax_xla_ops.spmd.randomness import key_for
-from flax_xla_ops.spmd.shards import common_region, is_shards
-from flax_xla_ops.spmd.state import joined_state, split_state
+from flax_xla_ops.spmd._shards.context import ShardContext, get_shard_context
+from flax_xla_ops.spmd._shards.shards import find_common_context, is_shards
+from flax_xla_ops.spmd._shards.state import join_state, split_state
 
 Specs = Mapping[Path, jax.P]
 """By a variable's path from the root module, without its collection."""
@@ -34,7 +34,7 @@ def takes_shards(method: Function) -> Function:
             return method(self, *args, **kwargs)
         own = self.variable_specs() if hasattr(self, "variable_specs") else {}
         specs = {(*self.path, name): spec for name, spec in own.items()}
-        return on_shards(method, self, args, kwargs, common_region(leaves), specs)
+        return on_shards(method, self, args, kwargs, find_common_context(leaves), specs)
 
     return cast(Function, lifted)
 
@@ -44,7 +44,7 @@ def on_shards(
     module: linen.Module,
     args: Any,
     kwargs: Any,
-    region: Region,
+    context: ShardContext,
     specs: Specs,
     *,
     own_streams: bool = False,
@@ -55,7 +55,7 @@ def on_shards(
         def mapped(rebuild: Any, repack: Any, groups: Any, streams: Any) -> Any:
             def local(variables: dict[Path, Any], streams: Any, *args: Any, **kwargs: Any) -> Any:
                 if own_streams:
-                    streams = jax.tree.map(partial(key_for, axes=split_axes()), streams)
+                    streams = jax.tree.map(partial(fold_in_axes, axes=get_sharded_axes()), streams)
                 inner = rebuild(_nested(variables, len(groups[0])), streams)
                 y, after = run(inner, args, kwargs), _flat(repack(inner))
                 return y, {at: x for at, x in after.items() if not _same(x, variables.get(at))}
@@ -70,10 +70,13 @@ def on_shards(
                 return converted
 
             before = _flat(groups)
-            given = each(partial(split_state, region=region), before)
-            options: dict[str, Any] = {"axis_names": region.manual, "batch_axes": region.batch_axes}
+            given = each(partial(split_state, context=context), before)
+            options: dict[str, Any] = {
+                "axis_names": context.manual,
+                "batch_axes": context.batch_axes,
+            }
             y, written = per_shard(local, **options)(given, streams, *args, **kwargs)
-            return y, _nested(before | each(joined_state, written), len(groups[0]))
+            return y, _nested(before | each(join_state, written), len(groups[0]))
 
         roots = _root_paths(scopes)
         return lift.pack(mapped, [True], [True], [True])(scopes)
@@ -89,7 +92,7 @@ class SplitParameters(linen.Module):
 
     @linen.nowrap
     def param(self, name: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if current_region() is not None and self.has_variable("params", name):
+        if get_shard_context() is not None and self.has_variable("params", name):
             value = meta.unbox(self.get_variable("params", name))
             if varying_axes(value):
                 return value
@@ -114,4 +117,4 @@ def _nested(variables: dict[Path, Any], scopes: int) -> Any:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return b is not None and same_arrays(a, b)
+    return b is not None and has_same_leaves(a, b)

@@ -9,19 +9,18 @@ from flax import linen
 
 from flax_xla_ops import ops
 from flax_xla_ops._core.dtypes import add_bias
-from flax_xla_ops._core.region import AxisNames, as_names, ways
-from flax_xla_ops._layers.bias import WideProduct
-from flax_xla_ops._layers.embed import looked_up
-from flax_xla_ops._layers.products import product_for
+from flax_xla_ops._core.manual_axes import axis_size, to_axis_tuple
+from flax_xla_ops._core.types import AxisNames
+from flax_xla_ops._layers.linear import UpcastingMatmul, lookup, select_matmul
+from flax_xla_ops._layers.random_keys import find_mask_axes
+from flax_xla_ops._layers.tensor_parallel import Matmul, column_parallel_matmul, row_parallel_matmul
 from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
-from flax_xla_ops.spmd.randomness import mask_axes
-from flax_xla_ops.spmd.tensor_parallel import Product, by_columns, by_rows
 
 
 def default_hooks(layer: linen.Module, **hooks: Any) -> None:
     """Fills the hooks that the caller left at ``None``."""
     for name, ours in hooks.items():
-        product = product_for(getattr(layer, name), ours, getattr(layer, "quantize", None))
+        product = select_matmul(getattr(layer, name), ours, getattr(layer, "quantize", None))
         object.__setattr__(layer, name, product)
 
 
@@ -30,7 +29,7 @@ def call_summing_wide(layer: Any, hook: str, call: Callable[..., Any], *args: An
     if not layer.use_bias:
         return call(*args)
     own = getattr(layer, hook)
-    object.__setattr__(layer, hook, product := WideProduct(own))
+    object.__setattr__(layer, hook, product := UpcastingMatmul(own))
     try:
         return product.narrowed(call(*args))
     finally:
@@ -107,7 +106,7 @@ class Embed(linen.Embed):
     @takes_shards
     def __call__(self, inputs: Any) -> Any:
         """The rows for integer ``inputs``."""
-        rows = looked_up(self.embedding, inputs)
+        rows = lookup(self.embedding, inputs)
         return self.promote_dtype(rows, dtype=self.dtype, inexact=False)[0]
 
 
@@ -125,9 +124,9 @@ class _ParallelDense(SplitParameters, linen.Dense):
         if self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
         hook = self.dot_general_cls() if self.dot_general_cls else self.dot_general
-        product = Product(product_for(hook, ops.dot_general, self.quantize), self.precision)
+        product = Matmul(select_matmul(hook, ops.dot_general, self.quantize), self.precision)
         arrays = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)
-        return product, *arrays, as_names(self.axis_name)
+        return product, *arrays, to_axis_tuple(self.axis_name)
 
 
 class ColumnParallelLinear(_ParallelDense):
@@ -141,12 +140,12 @@ class ColumnParallelLinear(_ParallelDense):
     @takes_shards
     def __call__(self, inputs: Any) -> Any:
         """Transforms ``[..., in_features]``."""
-        return by_columns(*self._operands(inputs, inputs.shape[-1]))
+        return column_parallel_matmul(*self._operands(inputs, inputs.shape[-1]))
 
     @linen.nowrap
     def variable_specs(self) -> dict[str, jax.P]:
         """How the parameters lie on the mesh."""
-        axes = as_names(self.axis_name)
+        axes = to_axis_tuple(self.axis_name)
         return {"kernel": jax.P(None, axes), "bias": jax.P(axes)}
 
 
@@ -161,10 +160,12 @@ class RowParallelLinear(_ParallelDense):
     @takes_shards
     def __call__(self, inputs: Any) -> Any:
         """Transforms ``[..., in_features]``, or on shards each device's part of that."""
-        split = tuple(axis for axis in as_names(self.axis_name) if axis in mask_axes(inputs))
-        return by_rows(*self._operands(inputs, inputs.shape[-1] * ways(split)))
+        split = tuple(
+            axis for axis in to_axis_tuple(self.axis_name) if axis in find_mask_axes(inputs)
+        )
+        return row_parallel_matmul(*self._operands(inputs, inputs.shape[-1] * axis_size(split)))
 
     @linen.nowrap
     def variable_specs(self) -> dict[str, jax.P]:
         """How the parameters lie on the mesh."""
-        return {"kernel": jax.P(as_names(self.axis_name))}
+        return {"kernel": jax.P(to_axis_tuple(self.axis_name))}

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import linen
 from flax.core import meta
 
-from flax_xla_ops._core.mesh import varying_axes
+from flax_xla_ops._core.arguments import canonicalize_axes
+from flax_xla_ops._core.manual_axes import varying_axes
+from flax_xla_ops._layers import normalization
 from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
-from flax_xla_ops.ops.normalization import feature_dims
-from flax_xla_ops.spmd import normalization
 
 
 class BatchNorm(SplitParameters, linen.BatchNorm):
@@ -28,7 +28,7 @@ class BatchNorm(SplitParameters, linen.BatchNorm):
         evaluating = linen.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        shape = _feature_shape(self, x, feature_dims(x, self.axis))
+        shape = _feature_shape(self, x, canonicalize_axes(x, self.axis))
         kept = jnp.float32 if self.force_float32_reductions else self.param_dtype
         running = [
             self.variable("batch_stats", name, fill, shape, kept)
@@ -42,7 +42,7 @@ class BatchNorm(SplitParameters, linen.BatchNorm):
             "epsilon": self.epsilon,
         }
         if evaluating:
-            return normalization.by_running_average(x, *arrays, **options, dtype=dtype)
+            return normalization.batch_norm_inference(x, *arrays, **options, dtype=dtype)
         y, *current = normalization.batch_norm(
             x,
             *arrays,
@@ -72,7 +72,7 @@ class LayerNorm(SplitParameters, linen.LayerNorm):
     @takes_shards
     def __call__(self, x: Any, *, mask: Any = None) -> Any:
         """Normalises ``x``."""
-        shape = _feature_shape(self, x, feature_dims(x, self.feature_axes, "feature_axes"))
+        shape = _feature_shape(self, x, canonicalize_axes(x, self.feature_axes, "feature_axes"))
         scale, bias, dtype = _affine(self, x, shape)
         return normalization.layer_norm(
             x,
@@ -91,7 +91,7 @@ class LayerNorm(SplitParameters, linen.LayerNorm):
 
 def _feature_shape(layer: linen.Module, x: jax.Array, dims: tuple[int, ...]) -> tuple[int, ...]:
     """The whole array's. A parameter that is not split tells it best."""
-    guess = normalization.whole_features(x, dims)
+    guess = normalization.infer_full_feature_shape(x, dims)
     local = tuple(x.shape[dim] for dim in dims)
     stored = meta.unbox(layer.get_variable("params", "scale"))
     return (

@@ -9,15 +9,15 @@ from flax import linen
 from flax.core import unfreeze
 from flax.traverse_util import flatten_dict
 
-from flax_xla_ops._core.region import AxisNames
+from flax_xla_ops._core.types import AxisNames
 from flax_xla_ops._layers import per_shard as checks
 from flax_xla_ops.linen._dropout import Dropout
 from flax_xla_ops.linen._lifting import Specs, on_shards
 from flax_xla_ops.linen._normalization import BatchNorm
 from flax_xla_ops.spmd import per_shard
-from flax_xla_ops.spmd.mapping import region_for
-from flax_xla_ops.spmd.round_trips import through_shards
-from flax_xla_ops.spmd.shards import is_shards
+from flax_xla_ops.spmd._shards.map_over_shards import call_with_shards
+from flax_xla_ops.spmd._shards.per_shard import make_shard_context
+from flax_xla_ops.spmd._shards.shards import is_shards
 
 
 class PerShard(linen.Module):
@@ -51,15 +51,17 @@ class PerShard(linen.Module):
                 return self._trip(lambda *parts: per_shard(self.module)(*parts, **kwargs), args)
 
         def run(*parts: Any) -> Any:
-            region = region_for(jax.tree.leaves(parts, is_shards), self.axis_names, self.batch_axes)
+            context = make_shard_context(
+                jax.tree.leaves(parts, is_shards), self.axis_names, self.batch_axes
+            )
             specs = self._specs()
-            return on_shards(_checked, self, parts, kwargs, region, specs, own_streams=True)
+            return on_shards(_checked, self, parts, kwargs, context, specs, own_streams=True)
 
         return self._trip(run, args)
 
     @linen.nowrap
     def _trip(self, run: Callable[..., Any], args: Any) -> Any:
-        return through_shards(
+        return call_with_shards(
             run, args, unfreeze(self.in_specs), unfreeze(self.out_specs), self.axis_names
         )
 
@@ -68,7 +70,7 @@ class PerShard(linen.Module):
         if not isinstance(self.module, linen.Module):
             return {}
         paths = [path[1:] for path in flatten_dict(dict(self.module.variables))]
-        found = checks.specs_by_path(self.param_specs, paths)
+        found = checks.expand_param_specs(self.param_specs, paths)
         return {(*self.module.path, *path): spec for path, spec in found}
 
 
@@ -86,6 +88,6 @@ def _refusing_stock(call: Callable[..., Any], args: Any, kwargs: Any, context: A
                 raise checks.stock_layer_error(layer.path, "BatchNorm", "linen")
         if isinstance(layer, linen.Dropout) and 0 < layer.rate < 1:
             idle = layer.deterministic or kwargs.get("deterministic", given)
-            if not idle and checks.split_axes():
+            if not idle and checks.get_sharded_axes():
                 raise checks.stock_layer_error(layer.path, "Dropout", "linen")
     return call(*args, **kwargs)

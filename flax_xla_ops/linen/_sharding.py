@@ -8,8 +8,8 @@ import jax
 from flax import linen
 
 from flax_xla_ops import spmd
-from flax_xla_ops._core.region import AxisNames
-from flax_xla_ops.spmd.conversions import Pad
+from flax_xla_ops._core.types import AxisNames
+from flax_xla_ops.spmd._shards.conversions import Pad
 
 
 class Sharding(linen.Module):

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.signatures import extending
-from flax_xla_ops._layers import attention
-from flax_xla_ops._layers.products import product_for
+from flax_xla_ops._core.signatures import extend_signature
+from flax_xla_ops._layers.attention import check_inputs, dropout_key
+from flax_xla_ops._layers.cache import kv_cache
+from flax_xla_ops._layers.linear import select_matmul
 from flax_xla_ops.nnx._cache import extend
 from flax_xla_ops.nnx._linear import LinearGeneral
 from flax_xla_ops.nnx._stock import view
-from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 _WITH_ROPE = getattr(nnx, "dot_product_attention_with_rope", None)  # not in every Flax
 
@@ -36,10 +37,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
     if not TYPE_CHECKING:  # editors show stock's signature
 
-        @extending(nnx.MultiHeadAttention.__init__)
+        @extend_signature(nnx.MultiHeadAttention.__init__)
         def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
             for hook in "qkv_dot_general", "out_dot_general":
-                kwargs[hook] = product_for(kwargs.get(hook), ops.dot_general, quantize)
+                kwargs[hook] = select_matmul(kwargs.get(hook), ops.dot_general, quantize)
             super().__init__(*args, **kwargs)
             for name in "query", "key", "value", "out":
                 setattr(self, name, view(getattr(self, name), LinearGeneral))
@@ -63,12 +64,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             spec: How ``[*batch, length, heads, depth]`` lies on the mesh.
         """
         shape = (*input_shape[:-1], self.num_kv_heads, self.head_dim)
-        variables = map(nnx.Cache, attention.empty_cache(shape, dtype, spec))
+        variables = map(nnx.Cache, kv_cache.empty_cache(shape, dtype, spec))
         self.cached_key, self.cached_value, self.cache_index, self.overflowed = variables
         self.ring, self.cache_spec = ring, spec
 
     @takes_shards
-    @extending(nnx.MultiHeadAttention.__call__)
+    @extend_signature(nnx.MultiHeadAttention.__call__)
     def __call__(
         self, *inputs: Any, decode: bool | None = None, lengths: Any = None, **options: Any
     ) -> Any:
@@ -76,7 +77,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         decode = self.decode if decode is None else decode
         if decode and self.cached_key is None:
             raise ValueError("decode is set, but there is no cache. Call init_cache first.")
-        attention.check_inputs(inputs, options, decode, lengths)
+        check_inputs(inputs, options, decode, lengths)
         # Stock does the projections, and reaches the cache through its attention_fn.
         attend = partial(self._attend, bool(decode), lengths)
         stock = view(self, nnx.MultiHeadAttention, attention_fn=attend)
@@ -85,7 +86,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
         """How ``per_shard`` lays out the cache."""
         rank = 0 if self.cached_key is None else self.cached_key.ndim
-        return zip(self._cache(), attention.cache_specs(self.cache_spec, rank), strict=False)
+        return zip(self._cache(), kv_cache.cache_specs(self.cache_spec, rank), strict=False)
 
     def _cache(self) -> list[Any]:
         return [self.cached_key, self.cached_value, self.cache_index, self.overflowed]
@@ -94,7 +95,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self, decode: bool, lengths: Any, query: Any, key: Any, value: Any, **options: Any
     ) -> jax.Array:
         attend, rng = self.attention_fn, options["dropout_rng"]
-        options["dropout_rng"] = attention.dropout_key(rng, query, self.broadcast_dropout)
+        options["dropout_rng"] = dropout_key(rng, query, self.broadcast_dropout)
         options["module"] = None if options["module"] is None else self
         if not decode and attend is nnx.dot_product_attention and _skips_blocks(query, options):
             arrays = self.query.promote_dtype((query, key, value), dtype=self.dtype)
@@ -108,7 +109,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             # Left to itself, it would rotate every new query as the first of its sequence.
             options = attend.keywords | options
             places = options.pop(
-                "input_positions", attention.positions(cache[2][...], key.shape[-3])
+                "input_positions", kv_cache.positions(cache[2][...], key.shape[-3])
             )
             query, key = (_rotated(options["rope"], x, places) for x in (query, key))
             attend = nnx.dot_product_attention
@@ -116,7 +117,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         layout = {"ring": self.ring, "spec": self.cache_spec}
         seen = extend(cache, key, value, lengths=lengths, mask=mask, **layout)
         causal = partial(attend, **options | {"is_causal": False})  # the mask sees to that
-        return attention.attended(causal, query, seen, cache[3][...])
+        return kv_cache.attend_to_cache(causal, query, seen, cache[3][...])
 
 
 def _skips_blocks(query: jax.Array, options: dict[str, Any]) -> bool:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from flax_xla_ops._layers import attention, buffer
-from flax_xla_ops.ops.buffers import layout
-from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops._layers.cache import buffer, kv_cache
+from flax_xla_ops._layers.cache.append import parse_buffer_shape
+from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 class DynamicUpdateSlice(nnx.Module):
@@ -48,21 +48,23 @@ class DynamicUpdateSlice(nnx.Module):
         ring: bool = False,
         spec: jax.P | None = None,
     ) -> None:
-        self.axis, self.ring, self.spec = layout(shape, axis)[1], ring, spec
-        arrays = buffer.empty(shape, axis, dtype, spec)
+        self.axis, self.ring, self.spec = parse_buffer_shape(shape, axis)[1], ring, spec
+        arrays = buffer.init_state(shape, axis, dtype, spec)
         self.buffer, self.position, self.overflowed = map(nnx.Cache, arrays)
 
     @takes_shards
     def __call__(self, update: Any, lengths: Any = None) -> Any:
         """Appends ``update``, or each row's first ``lengths`` entries. Returns the buffer."""
         before = (self.buffer[...], self.position[...])
-        y, after = buffer.appended(*before, update, lengths, self.axis, self.ring, self.spec)
+        y, after = buffer.append_to_buffer(
+            *before, update, lengths, self.axis, self.ring, self.spec
+        )
         store(self._variables(), after)
         return y
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
         """How ``per_shard`` lays out the variables."""
-        return zip(self._variables(), buffer.specs(self.spec, self.axis), strict=False)
+        return zip(self._variables(), buffer.make_specs(self.spec, self.axis), strict=False)
 
     def _variables(self) -> list[nnx.Variable]:
         return [self.buffer, self.position, self.overflowed]
@@ -95,16 +97,16 @@ class KVCache(nnx.Module):
         spec: jax.P | None = None,
     ) -> None:
         self.ring, self.spec = ring, spec
-        arrays = attention.empty_cache(shape, dtype, spec)
+        arrays = kv_cache.empty_cache(shape, dtype, spec)
         self.keys, self.values, self.position, self.overflowed = map(nnx.Cache, arrays)
 
     @takes_shards
-    def __call__(self, key: Any, value: Any, lengths: Any = None) -> attention.Visible:
+    def __call__(self, key: Any, value: Any, lengths: Any = None) -> kv_cache.Visible:
         """Appends new tokens, and returns the ``keys``, ``values`` and ``mask`` for their queries.
 
         Marking an overflow in these takes a pass over the cache, which ``attend`` saves.
         """
-        return attention.marked(self._extend(key, value, lengths), self.overflowed[...])
+        return kv_cache.nan_on_overflow(self._extend(key, value, lengths), self.overflowed[...])
 
     @takes_shards
     def attend(
@@ -114,30 +116,30 @@ class KVCache(nnx.Module):
         value: Any,
         lengths: Any = None,
         *,
-        attention_fn: attention.Attention = nnx.dot_product_attention,
+        attention_fn: kv_cache.Attention = nnx.dot_product_attention,
     ) -> Any:
         """Appends new tokens, and returns their causal attention over all so far."""
         seen = self._extend(key, value, lengths)
-        return attention.attended(attention_fn, query, seen, self.overflowed[...])
+        return kv_cache.attend_to_cache(attention_fn, query, seen, self.overflowed[...])
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
         """How ``per_shard`` lays out the variables."""
-        specs = attention.cache_specs(self.spec, self.keys.ndim)
+        specs = kv_cache.cache_specs(self.spec, self.keys.ndim)
         return zip(self._variables(), specs, strict=False)
 
     def _variables(self) -> list[nnx.Variable]:
         return [self.keys, self.values, self.position, self.overflowed]
 
-    def _extend(self, key: jax.Array, value: jax.Array, lengths: Any) -> attention.Visible:
+    def _extend(self, key: jax.Array, value: jax.Array, lengths: Any) -> kv_cache.Visible:
         return extend(
             self._variables(), key, value, lengths=lengths, ring=self.ring, spec=self.spec
         )
 
 
-def extend(variables: Sequence[Any], key: Any, value: Any, **options: Any) -> attention.Visible:
+def extend(variables: Sequence[Any], key: Any, value: Any, **options: Any) -> kv_cache.Visible:
     """``attention.extended``, on a cache that ``variables`` hold."""
-    before = attention.Cache(*(variable[...] for variable in variables))
-    after, seen = attention.extended(before, key, value, **options)
+    before = kv_cache.Cache(*(variable[...] for variable in variables))
+    after, seen = kv_cache.append_to_cache(before, key, value, **options)
     store(variables, after)
     return seen
 

@@ -8,7 +8,7 @@ from flax import nnx
 from flax_xla_ops import ops
 from flax_xla_ops._layers import conv
 from flax_xla_ops.nnx._stock import call_summing_wide
-from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 class Conv(nnx.Conv):
@@ -26,11 +26,11 @@ class Conv(nnx.Conv):
         def __init__(
             self, in_features: int, out_features: int, kernel_size: Any, *args: Any, **kwargs: Any
         ) -> None:
-            conv.window_of(kernel_size)
+            conv.parse_kernel_size(kernel_size)
             conv.check_features(in_features, out_features, kwargs.get("feature_group_count", 1))
             kwargs.setdefault("conv_general_dilated", ops.conv_general_dilated)
             super().__init__(in_features, out_features, kernel_size, *args, **kwargs)
-            self.padding = conv.checked_padding(self)
+            self.padding = conv.parse_window(self)
 
     @takes_shards
     def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
@@ -56,15 +56,15 @@ class ConvTranspose(nnx.ConvTranspose):
         def __init__(
             self, in_features: int, out_features: int, kernel_size: Any, *args: Any, **kwargs: Any
         ) -> None:
-            conv.window_of(kernel_size)
+            conv.parse_kernel_size(kernel_size)
             conv.check_features(in_features, out_features)
             super().__init__(in_features, out_features, kernel_size, *args, **kwargs)
-            self.padding = conv.checked_padding(self, transposed=True)
+            self.padding = conv.parse_window(self, transposed=True)
 
     @takes_shards
     def __call__(self, inputs: Any) -> Any:
         """Upsamples ``[*batch, *spatial, in_features]``."""
         conv.check_inputs(self, inputs, self.in_features)
-        kernel = conv.masked(self.kernel[...], self.mask)
+        kernel = conv.apply_kernel_mask(self.kernel[...], self.mask)
         operands = (inputs, kernel, None if self.bias is None else self.bias[...])
-        return conv.upsampled(self, *self.promote_dtype(operands, dtype=self.dtype))
+        return conv.apply_conv_transpose(self, *self.promote_dtype(operands, dtype=self.dtype))

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from flax_xla_ops.spmd.mapping import takes_shards
-from flax_xla_ops.spmd.randomness import key_exactly_for, key_for, mask_axes
+from flax_xla_ops._layers.random_keys import find_mask_axes, fold_in_axes, fold_in_only_axes
+from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 class Dropout(nnx.Dropout):
@@ -23,11 +23,11 @@ class Dropout(nnx.Dropout):
         idle = self.deterministic if deterministic is None else deterministic
         drawing = idle is not None and not idle and self.rate not in (0.0, 1.0)
         if drawing and jax.sharding.get_abstract_mesh().manual_axes:
-            axes = mask_axes(inputs, self.broadcast_dims)
+            axes = find_mask_axes(inputs, self.broadcast_dims)
             if isinstance(source, nnx.Rngs):
                 source = source[self.rng_collection]
             if isinstance(source, nnx.RngStream):
-                rngs = key_exactly_for(source(), axes)
+                rngs = fold_in_only_axes(source(), axes)
             elif isinstance(source, jax.Array):
-                rngs = key_for(source, axes)
+                rngs = fold_in_axes(source, axes)
         return super().__call__(inputs, deterministic=deterministic, rngs=rngs)

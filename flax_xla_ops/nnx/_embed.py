@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from flax_xla_ops._layers.embed import looked_up
-from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops._layers.linear import lookup
+from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 class Embed(nnx.Embed):
@@ -20,6 +20,6 @@ class Embed(nnx.Embed):
     @takes_shards
     def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
         """The rows for integer ``inputs``."""
-        rows = looked_up(self.embedding[...], inputs)
+        rows = lookup(self.embedding[...], inputs)
         (rows,) = self.promote_dtype((rows,), dtype=self.dtype, inexact=False)
         return rows if out_sharding is None else jax.reshard(rows, out_sharding)

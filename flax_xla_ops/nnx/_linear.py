@@ -7,12 +7,18 @@ import jax
 from flax import nnx
 
 from flax_xla_ops import ops, spmd
-from flax_xla_ops._core.region import AxisNames, as_names
-from flax_xla_ops._core.signatures import extending
-from flax_xla_ops._layers.products import product_for
+from flax_xla_ops._core.manual_axes import to_axis_tuple
+from flax_xla_ops._core.signatures import extend_signature
+from flax_xla_ops._core.types import AxisNames
+from flax_xla_ops._layers.linear import select_matmul
+from flax_xla_ops._layers.tensor_parallel import (
+    Matmul,
+    check_splits,
+    column_parallel_matmul,
+    row_parallel_matmul,
+)
 from flax_xla_ops.nnx._stock import call_summing_wide
-from flax_xla_ops.spmd.mapping import takes_shards
-from flax_xla_ops.spmd.tensor_parallel import Product, by_columns, by_rows, check_splits
+from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 class Linear(nnx.Linear):
@@ -23,15 +29,15 @@ class Linear(nnx.Linear):
 
     if not TYPE_CHECKING:  # editors show stock's signature
 
-        @extending(nnx.Linear.__init__)
+        @extend_signature(nnx.Linear.__init__)
         def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
-            kwargs["dot_general"] = product_for(
+            kwargs["dot_general"] = select_matmul(
                 kwargs.get("dot_general"), ops.dot_general, quantize
             )
             super().__init__(*args, **kwargs)
 
     @takes_shards
-    @extending(nnx.Linear.__call__)
+    @extend_signature(nnx.Linear.__call__)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return call_summing_wide(self, nnx.Linear, "dot_general", *args, **kwargs)
 
@@ -41,15 +47,15 @@ class LinearGeneral(nnx.LinearGeneral):
 
     if not TYPE_CHECKING:
 
-        @extending(nnx.LinearGeneral.__init__)
+        @extend_signature(nnx.LinearGeneral.__init__)
         def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
-            kwargs["dot_general"] = product_for(
+            kwargs["dot_general"] = select_matmul(
                 kwargs.get("dot_general"), ops.dot_general, quantize
             )
             super().__init__(*args, **kwargs)
 
     @takes_shards
-    @extending(nnx.LinearGeneral.__call__)
+    @extend_signature(nnx.LinearGeneral.__call__)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return call_summing_wide(self, nnx.LinearGeneral, "dot_general", *args, **kwargs)
 
@@ -59,13 +65,13 @@ class Einsum(nnx.Einsum):
 
     if not TYPE_CHECKING:
 
-        @extending(nnx.Einsum.__init__)
+        @extend_signature(nnx.Einsum.__init__)
         def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
-            kwargs["einsum_op"] = product_for(kwargs.get("einsum_op"), ops.einsum, quantize)
+            kwargs["einsum_op"] = select_matmul(kwargs.get("einsum_op"), ops.einsum, quantize)
             super().__init__(*args, **kwargs)
 
     @takes_shards
-    @extending(nnx.Einsum.__call__)
+    @extend_signature(nnx.Einsum.__call__)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return call_summing_wide(self, nnx.Einsum, "einsum_op", *args, **kwargs)
 
@@ -77,7 +83,7 @@ class _ParallelLinear(Linear):
         self, in_features: int, out_features: int, axis_name: AxisNames = "model", **options: Any
     ) -> None:
         super().__init__(in_features, out_features, **options)
-        self.axis_name = as_names(axis_name)
+        self.axis_name = to_axis_tuple(axis_name)
         if not (mesh := jax.sharding.get_abstract_mesh()).empty:
             check_splits(self.kernel.shape[self._split_dim], self.axis_name, mesh)
             for variable, spec in self.variable_specs():
@@ -94,8 +100,8 @@ class _ParallelLinear(Linear):
         bias = None if self.bias is None else self.bias[...]
         return self.promote_dtype((inputs, self.kernel[...], bias), dtype=self.dtype)
 
-    def _product(self) -> Product:
-        return Product(self.dot_general, self.precision, self.preferred_element_type)
+    def _product(self) -> Matmul:
+        return Matmul(self.dot_general, self.precision, self.preferred_element_type)
 
 
 class ColumnParallelLinear(_ParallelLinear):
@@ -121,7 +127,7 @@ class ColumnParallelLinear(_ParallelLinear):
     def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
         """Transforms ``[..., in_features]``."""
         x, kernel, bias = self._operands(inputs)
-        y = by_columns(self._product(), x, kernel, bias, self.axis_name)
+        y = column_parallel_matmul(self._product(), x, kernel, bias, self.axis_name)
         return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
@@ -138,5 +144,5 @@ class RowParallelLinear(_ParallelLinear):
     def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
         """Transforms ``[..., in_features]``, or on shards each device's part of that."""
         x, kernel, bias = self._operands(inputs)
-        y = by_rows(self._product(), x, kernel, bias, self.axis_name)
+        y = row_parallel_matmul(self._product(), x, kernel, bias, self.axis_name)
         return y if out_sharding is None else jax.reshard(y, out_sharding)

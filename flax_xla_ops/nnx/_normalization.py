@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from flax_xla_ops.spmd import normalization
-from flax_xla_ops.spmd.mapping import takes_shards
+from flax_xla_ops._layers import normalization
+from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -39,7 +39,7 @@ class BatchNorm(nnx.BatchNorm):
             "epsilon": self.epsilon,
         }
         if use_running_average:
-            return normalization.by_running_average(x, *variables, **options, dtype=self.dtype)
+            return normalization.batch_norm_inference(x, *variables, **options, dtype=self.dtype)
         y, *current = normalization.batch_norm(
             x,
             *variables,

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 from flax import nnx
 
-from flax_xla_ops._core.region import AxisNames
+from flax_xla_ops._core.types import AxisNames
 from flax_xla_ops._layers import per_shard as checks
 from flax_xla_ops._layers.per_shard import Path
+from flax_xla_ops._layers.random_keys import fold_in_axes
 from flax_xla_ops.nnx._attention import MultiHeadAttention
 from flax_xla_ops.nnx._dropout import Dropout
 from flax_xla_ops.nnx._normalization import BatchNorm
 from flax_xla_ops.nnx._sharding import Specs, hashable_names
-from flax_xla_ops.spmd.randomness import key_for
-from flax_xla_ops.spmd.round_trips import round_trip
+from flax_xla_ops.spmd._shards.map_over_shards import map_over_shards
 
 
 class PerShard(nnx.Module):
@@ -66,7 +66,7 @@ class PerShard(nnx.Module):
         self.batch_axes, self.axis_names = hashable_names(batch_axes), hashable_names(axis_names)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return round_trip(
+        return map_over_shards(
             jax.tree_util.Partial(PerShard._on_one_shard, self, kwargs),
             args,
             self.in_specs.tree,
@@ -81,7 +81,7 @@ class PerShard(nnx.Module):
         return ((variables[path], spec) for path, spec in self.param_specs)
 
     def _on_one_shard(self, kwargs: dict[str, Any], *args: Any) -> Any:
-        if not (split := checks.split_axes()):
+        if not (split := checks.get_sharded_axes()):
             return self.module(*args, **kwargs)
         stock = [
             (path, layer, _written(layer))
@@ -106,7 +106,7 @@ def _by_path(module: Any, specs: Any) -> Iterator[tuple[Path, jax.P]]:
         specs = nnx.to_pure_dict(specs)
     found = _found(module, nnx.Variable)
     streams = {path for path, variable in found if isinstance(variable, nnx.RngState)}
-    spread = checks.specs_by_path(specs, [path for path, _ in found])
+    spread = checks.expand_param_specs(specs, [path for path, _ in found])
     return ((path, spec) for path, spec in spread if path not in streams)
 
 
@@ -116,7 +116,7 @@ def _streams_differing(root: Any, axes: tuple[str, ...]) -> Iterator[None]:
     ours = {id(layer.rngs) for _, layer in _found(root, Dropout | MultiHeadAttention)}
     keys = [stream.key for _, stream in _found(root, nnx.RngStream) if id(stream) not in ours]
     shared = [key.get_raw_value() for key in keys]
-    own = [key_for(value, axes) for value in shared]
+    own = [fold_in_axes(value, axes) for value in shared]
     for key, value in zip(keys, own, strict=True):
         key.set_raw_value(value)
     yield

@@ -8,9 +8,10 @@ import jax
 from flax import nnx
 
 from flax_xla_ops import spmd
-from flax_xla_ops._core.region import AxisNames, as_names
-from flax_xla_ops.spmd.conversions import Pad
-from flax_xla_ops.spmd.specs import check_is_spec, is_spec
+from flax_xla_ops._core.manual_axes import to_axis_tuple
+from flax_xla_ops._core.specs import check_is_spec, is_spec
+from flax_xla_ops._core.types import AxisNames
+from flax_xla_ops.spmd._shards.conversions import Pad
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Specs:
 def hashable_names(names: Collection[str] | None) -> tuple[str, ...] | None:
     if isinstance(names, set | frozenset):
         return tuple(sorted(names))
-    return None if names is None else as_names(names)
+    return None if names is None else to_axis_tuple(names)
 
 
 class Sharding(nnx.Module):

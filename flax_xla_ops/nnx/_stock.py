@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import nnx
 
-from flax_xla_ops._layers.bias import WideProduct
+from flax_xla_ops._layers.linear import UpcastingMatmul
 
 
 def view(layer: nnx.Module, kind: type, **attributes: Any) -> Any:
@@ -18,6 +18,6 @@ def call_summing_wide(layer: Any, stock: Any, hook: str, *args: Any, **kwargs: A
     """``stock``'s call, whose product is the attribute ``hook``."""
     if layer.bias is None:
         return stock.__call__(layer, *args, **kwargs)
-    product = WideProduct(getattr(layer, hook))
+    product = UpcastingMatmul(getattr(layer, hook))
     viewed = view(layer, type(layer), **{hook: product})
     return product.narrowed(stock.__call__(viewed, *args, **kwargs))

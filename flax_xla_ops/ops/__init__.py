@@ -1,29 +1,26 @@
 """Pure functions with the signatures of their twins in ``jax.lax``, ``jnp`` and Flax."""
 
-from flax_xla_ops.ops.activations import gelu
-from flax_xla_ops.ops.attention import dot_product_attention
-from flax_xla_ops.ops.contractions import dot_general, einsum
-from flax_xla_ops.ops.conv import (
-    ConvExplanation,
-    conv_general_dilated,
-    conv_transpose,
-    explain_conv,
-)
-from flax_xla_ops.ops.gathers import embed
-from flax_xla_ops.ops.linalg import eigh, matrix_function, svd
-from flax_xla_ops.ops.loops import while_loop
-from flax_xla_ops.ops.losses import linear_cross_entropy
-from flax_xla_ops.ops.normalization import batch_norm, layer_norm
-from flax_xla_ops.ops.pool import avg_pool, max_pool, min_pool
-from flax_xla_ops.ops.reductions import (
-    reduce,
-    reduce_window,
-    scatter,
-    scatter_mul,
-    select_and_scatter,
-)
-from flax_xla_ops.ops.slices import dynamic_slice, dynamic_update_slice
-from flax_xla_ops.ops.sorting import sort, sort_key_val, sort_with, top_k
+from flax_xla_ops.ops._activations import gelu
+from flax_xla_ops.ops._attention import dot_product_attention
+from flax_xla_ops.ops._contractions import dot_general, einsum
+from flax_xla_ops.ops._conv.conv_general_dilated import conv_general_dilated
+from flax_xla_ops.ops._conv.conv_transpose import conv_transpose
+from flax_xla_ops.ops._conv.explain import ConvExplanation, explain_conv
+from flax_xla_ops.ops._cross_entropy import linear_cross_entropy
+from flax_xla_ops.ops._gather import embed
+from flax_xla_ops.ops._linalg.eigh import eigh
+from flax_xla_ops.ops._linalg.matrix_function import matrix_function
+from flax_xla_ops.ops._linalg.svd import svd
+from flax_xla_ops.ops._normalization import batch_norm, layer_norm
+from flax_xla_ops.ops._pool.pool import avg_pool, max_pool, min_pool
+from flax_xla_ops.ops._reductions.reduce import reduce
+from flax_xla_ops.ops._reductions.reduce_window import reduce_window
+from flax_xla_ops.ops._reductions.scatter import scatter, scatter_mul
+from flax_xla_ops.ops._reductions.select_and_scatter import select_and_scatter
+from flax_xla_ops.ops._slices import dynamic_slice, dynamic_update_slice
+from flax_xla_ops.ops._sorting.sort import sort, sort_key_val, top_k
+from flax_xla_ops.ops._sorting.sort_with import sort_with
+from flax_xla_ops.ops._while_loop.while_loop import while_loop
 
 __all__ = [
     "ConvExplanation",

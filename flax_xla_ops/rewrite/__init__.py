@@ -1,6 +1,6 @@
 """``accelerate``: swaps stock primitives for ours in code that cannot be edited."""
 
-from flax_xla_ops.rewrite.accelerated import Accelerated, accelerate
-from flax_xla_ops.rewrite.reports import Entry, Report
+from flax_xla_ops.rewrite._accelerate import Accelerated, accelerate
+from flax_xla_ops.rewrite._report import Entry, Report
 
 __all__ = ["Accelerated", "Entry", "Report", "accelerate"]

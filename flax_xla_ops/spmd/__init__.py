@@ -3,19 +3,19 @@
 With no mesh, the same code runs on one device.
 """
 
-from flax_xla_ops.spmd.annotations import shard
-from flax_xla_ops.spmd.collectives import all_gather, all_reduce, reduce_scatter
-from flax_xla_ops.spmd.conversions import full_to_shard, shard_to_full
-from flax_xla_ops.spmd.halos import halo_exchange
-from flax_xla_ops.spmd.mailbox import receive_timeout
-from flax_xla_ops.spmd.mapping import per_shard
-from flax_xla_ops.spmd.meshes import make_mesh
-from flax_xla_ops.spmd.pipelines import pipeline
-from flax_xla_ops.spmd.replicas import replica_id, valid_mask
-from flax_xla_ops.spmd.reports import Collective, Report, report
-from flax_xla_ops.spmd.routes import route
-from flax_xla_ops.spmd.shards import Shards
-from flax_xla_ops.spmd.testing import assert_matches_one_device
+from flax_xla_ops.spmd._annotations import shard
+from flax_xla_ops.spmd._collectives.collectives import all_gather, all_reduce, reduce_scatter
+from flax_xla_ops.spmd._collectives.halo_exchange import halo_exchange
+from flax_xla_ops.spmd._collectives.mailbox import receive_timeout
+from flax_xla_ops.spmd._collectives.route import route
+from flax_xla_ops.spmd._mesh import make_mesh
+from flax_xla_ops.spmd._pipeline import pipeline
+from flax_xla_ops.spmd._report.report import Collective, Report, report
+from flax_xla_ops.spmd._shards.conversions import full_to_shard, shard_to_full
+from flax_xla_ops.spmd._shards.per_shard import per_shard
+from flax_xla_ops.spmd._shards.replicas import replica_id, valid_mask
+from flax_xla_ops.spmd._shards.shards import Shards
+from flax_xla_ops.spmd._testing.assert_matches_one_device import assert_matches_one_device
 
 __all__ = [
     "Collective",

@@ -7,15 +7,14 @@ their bytes, or JAX's equivalents. TensorFlow is never imported.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from flax_xla_ops.xla._export import camel_case_twin
-from flax_xla_ops.xla.bounded import (
+from flax_xla_ops.xla._bounded import (
     BoundedArray,
     xla_remove_dynamic_dimension_size,
     xla_set_bound,
     xla_set_dynamic_dimension_size,
 )
-from flax_xla_ops.xla.collectives import xla_all_reduce, xla_reduce_scatter, xla_replica_id
-from flax_xla_ops.xla.contractions import (
+from flax_xla_ops.xla._collectives import xla_all_reduce, xla_reduce_scatter, xla_replica_id
+from flax_xla_ops.xla._contractions import (
     xla_broadcast_helper,
     xla_conv,
     xla_conv_v2,
@@ -23,22 +22,23 @@ from flax_xla_ops.xla.contractions import (
     xla_dot_v2,
     xla_einsum,
 )
-from flax_xla_ops.xla.control_flow import xla_if, xla_optimization_barrier, xla_while
-from flax_xla_ops.xla.linalg import xla_self_adjoint_eig, xla_svd
-from flax_xla_ops.xla.numbers import xla_dequantize, xla_reduce_precision, xla_rng_bit_generator
-from flax_xla_ops.xla.reductions import (
+from flax_xla_ops.xla._control_flow import xla_if, xla_optimization_barrier, xla_while
+from flax_xla_ops.xla._decorators import make_camel_case_alias
+from flax_xla_ops.xla._linalg import xla_self_adjoint_eig, xla_svd
+from flax_xla_ops.xla._numerics import xla_dequantize, xla_reduce_precision, xla_rng_bit_generator
+from flax_xla_ops.xla._reductions import (
     xla_reduce,
     xla_reduce_window,
     xla_select_and_scatter,
     xla_variadic_reduce,
     xla_variadic_reduce_v2,
 )
-from flax_xla_ops.xla.sharding import (
+from flax_xla_ops.xla._sharding import (
     xla_sharding,
     xla_spmd_full_to_shard_shape,
     xla_spmd_shard_to_full_shape,
 )
-from flax_xla_ops.xla.slices import (
+from flax_xla_ops.xla._slices import (
     xla_concat_nd,
     xla_dynamic_slice,
     xla_dynamic_update_slice,
@@ -47,8 +47,8 @@ from flax_xla_ops.xla.slices import (
     xla_scatter,
     xla_split_nd,
 )
-from flax_xla_ops.xla.sorting import xla_key_value_sort, xla_sort, xla_variadic_sort
-from flax_xla_ops.xla.transfers import xla_recv, xla_recv_from_host, xla_send, xla_send_to_host
+from flax_xla_ops.xla._sorting import xla_key_value_sort, xla_sort, xla_variadic_sort
+from flax_xla_ops.xla._transfers import xla_recv, xla_recv_from_host, xla_send, xla_send_to_host
 
 __all__ = [
     "BoundedArray",
@@ -96,7 +96,7 @@ __all__ = [
     "xla_while",
 ]
 
-_TWINS = [camel_case_twin(globals()[name]) for name in __all__ if name.startswith("xla_")]
+_TWINS = [make_camel_case_alias(globals()[name]) for name in __all__ if name.startswith("xla_")]
 globals().update({twin.__name__: twin for twin in _TWINS})
 __all__ += [twin.__name__ for twin in _TWINS]
 

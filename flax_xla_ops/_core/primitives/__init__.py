@@ -1,0 +1,1 @@
+"""Tools for defining JAX primitives and their derivative and batching rules."""

@@ -1,0 +1,1 @@
+"""Decode caches: buffers with a write position for each row."""

@@ -1,0 +1,1 @@
+"""How ops are computed. What they mean is in ``ops``."""

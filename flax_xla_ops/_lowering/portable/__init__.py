@@ -1,0 +1,1 @@
+"""Implementations in plain JAX, which XLA can partition and ``jax.export`` can serialise."""

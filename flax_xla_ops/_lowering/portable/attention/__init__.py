@@ -1,0 +1,1 @@
+"""Blockwise attention, which never holds all the scores of a long sequence."""

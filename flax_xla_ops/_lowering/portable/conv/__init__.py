@@ -1,0 +1,1 @@
+"""Convolution algorithms for the CPU, and the planner that picks one."""

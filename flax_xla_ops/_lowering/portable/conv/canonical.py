@@ -1,0 +1,137 @@
+"""Reads any of lax's convolutions as a ``Problem``.
+
+JAX expresses both gradients of a convolution as further convolutions, so they
+arrive here like any other and are recognised by their geometry alone.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from flax_xla_ops._core.arguments import IntPairs
+from flax_xla_ops._core.shapes import is_static
+from flax_xla_ops._core.windows import WindowDim
+from flax_xla_ops._lowering.partitioning import AutoPartitioning
+from flax_xla_ops._lowering.portable.conv.problem import Problem
+from flax_xla_ops._lowering.portable.fusion import schedule_after
+
+# What the planner assumes when a batch size is symbolic.
+_TYPICAL_BATCH = 16
+
+
+@dataclass(frozen=True)
+class LaxConv:
+    """The parameters of ``lax.conv_general_dilated_p``."""
+
+    window_strides: tuple[int, ...]
+    padding: IntPairs
+    lhs_dilation: tuple[int, ...]
+    rhs_dilation: tuple[int, ...]
+    dimension_numbers: lax.ConvDimensionNumbers
+    feature_group_count: int
+    batch_group_count: int
+    precision: Any
+    preferred_element_type: Any
+    out_sharding: Any
+
+    def result_dtype(self, operand: np.dtype) -> np.dtype:
+        wanted = self.preferred_element_type
+        return np.dtype(operand if wanted is None else wanted)
+
+    def as_problem(
+        self, lhs: Any, rhs: Any, partitioning: AutoPartitioning, mapped: bool
+    ) -> Problem | None:
+        """``None`` if there is nothing to compute, or only lax knows how."""
+        lhs_spec, rhs_spec, _ = self.dimension_numbers
+        batch, _, *sizes = (lhs.shape[d] for d in lhs_spec)
+        features, inputs, *window = (rhs.shape[d] for d in rhs_spec)
+        dtype = _accumulator(lhs.dtype, self.result_dtype(lhs.dtype))
+        if dtype is None or not is_static(features, *sizes, *window):
+            return None
+        window_dims = tuple(
+            self._axis(d, *pair) for d, pair in enumerate(zip(sizes, window, strict=True))
+        )
+        if any(size == 0 for size in (*lhs.shape, *rhs.shape, *(a.out for a in window_dims))):
+            return None
+        examples = batch // self.batch_group_count
+        kernel_gradient = self._is_kernel_gradient(window_dims)
+        if kernel_gradient:
+            examples, inputs = inputs, examples
+            window_dims = tuple(window_dim.by_window() for window_dim in window_dims)
+        if not is_static(inputs):
+            return None
+        groups = self.feature_group_count * self.batch_group_count
+        return Problem(
+            kernel_gradient,
+            int(examples) if is_static(examples) else _TYPICAL_BATCH,
+            window_dims,
+            int(groups),
+            int(inputs),
+            int(features // groups),
+            dtype,
+            partitioning,
+            direct_only=lax.Precision.HIGHEST in np.ravel(self.precision),
+            groups_are_examples=mapped,
+            batch_is_symbolic=not is_static(examples),
+        )
+
+    def operands(
+        self, lhs: jax.Array, rhs: jax.Array, problem: Problem
+    ) -> tuple[jax.Array, jax.Array]:
+        """Lays the operands out as ``problem`` wants them."""
+        (batch, feature, *spatial), (out, summed, *window), _ = self.dimension_numbers
+        if problem.kernel_gradient:
+            x, other = lhs.transpose(feature, *spatial, batch), rhs.transpose(summed, *window, out)
+            groups_in_examples = self.feature_group_count
+        else:
+            x, other = lhs.transpose(batch, *spatial, feature), rhs.transpose(*window, summed, out)
+            groups_in_examples = self.batch_group_count
+            if out != rhs.ndim - 1 and not problem.on_a_mesh:  # so the kernel is copied
+                other = schedule_after(other, x)
+        if groups_in_examples > 1:
+            x = x.reshape(groups_in_examples, -1, *x.shape[1:])
+            x = lax.collapse(jnp.moveaxis(x, 0, -2), x.ndim - 2)
+        if jnp.issubdtype(problem.dtype, jnp.inexact):
+            return x.astype(problem.dtype), other.astype(problem.dtype)
+        return x, other
+
+    def result(self, solved: jax.Array, problem: Problem, operand: np.dtype) -> jax.Array:
+        """Lays ``problem``'s solution out as lax would."""
+        last = solved.ndim - 1
+        batch = last - 1 if problem.kernel_gradient else 0
+        order = [batch, last, *(d for d in range(last) if d != batch)]
+        placed = [order[d] for d in np.argsort(self.dimension_numbers.out_spec)]
+        return solved.transpose(placed).astype(self.result_dtype(operand))
+
+    def _axis(self, d: int, size: int, window: int) -> WindowDim:
+        steps = (self.window_strides[d], self.rhs_dilation[d], self.lhs_dilation[d])
+        low, high = map(int, self.padding[d])
+        return WindowDim.padded(size, window, (low, high), *map(int, steps))
+
+    def _is_kernel_gradient(self, window_dims: Sequence[WindowDim]) -> bool:
+        """Either answer gives the same values; the right one gives them faster."""
+        batch, feature = self.dimension_numbers.lhs_spec[:2]
+        swapped = batch > feature
+        taps = math.prod(window_dim.window for window_dim in window_dims)
+        positions = math.prod(window_dim.out for window_dim in window_dims)
+        if self.batch_group_count > 1:
+            return swapped or taps > positions
+        # Examples may also come after channels because the user stores them that way.
+        largest_kernel = taps if self.feature_group_count > 1 else max(taps, 256)
+        return swapped and positions <= largest_kernel
+
+
+def _accumulator(operand: np.dtype, result: np.dtype) -> np.dtype | None:
+    if jnp.issubdtype(result, jnp.integer):  # wrapping sums agree in any order
+        exotic = not jnp.issubdtype(operand, jnp.integer) or jnp.iinfo(operand).bits < 8
+        return None if exotic else result
+    if not jnp.issubdtype(result, jnp.inexact):
+        return None
+    wide = [t for t in (operand, result) if jnp.issubdtype(t, jnp.inexact) and t.itemsize > 2]
+    return np.result_type(np.float32, *wide)

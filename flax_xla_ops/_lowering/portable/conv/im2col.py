@@ -1,0 +1,86 @@
+"""Convolution as one matrix product with its windows copied out (im2col).
+
+No two dimensions are merged before XLA has partitioned the product, so it follows
+a split of the batch, the rows or the channels.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flax_xla_ops._core.windows import WindowDims, tap_count
+from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
+from flax_xla_ops._lowering.portable.fusion import materialize, recompute_after
+from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling
+from flax_xla_ops._lowering.portable.windows.phases import Phases, by_phase, interleave
+from flax_xla_ops._lowering.portable.windows.taps import patches, tap
+
+
+def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    tiling = HaloTiling.of(problem.window_dims, problem.partitioning)
+    x = _framed(x, tiling, problem)
+    rank, grouped = len(tiling.window_dims), int(problem.groups > 1)
+
+    def apply(part: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
+        windows, part = _windows(x, window_dims), _groups_first(part, problem)
+        inside = range(windows.ndim - 1 - rank, windows.ndim)
+        taps = range(grouped, grouped + rank)
+        y = _dot(windows, part, inside, [*taps, part.ndim - 2], problem)
+        return interleave(y, phases)
+
+    pixel = problem.pixel_type(x.shape[grouped : -1 - rank])
+    return tiling.restore(by_phase(apply, w, tiling.window_dims, pixel))
+
+
+def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+    tiling = HaloTiling.of(problem.window_dims, problem.partitioning)
+    grouped = int(problem.groups > 1)
+    g = _groups_first(tiling.outputs(g), problem)
+    end = g.ndim - 1
+    if not problem.on_a_mesh:  # XLA would transpose both operands to merge these itself
+        g = lax.collapse(g, grouped, end)
+    # A pointwise x needs no copy, but one as wide as g costs more to keep than to remake.
+    if problem.taps > 1 or problem.on_a_mesh or problem.inputs >= problem.outputs:
+        x, g = recompute_after(tiling.gather(x), g)
+    windows = _windows(_framed(x, tiling, problem), tiling.window_dims)
+    if not problem.on_a_mesh:
+        windows = lax.collapse(lax.collapse(windows, end), grouped, end)
+    pixels = range(grouped, g.ndim - 1)
+    if grouped or problem.on_a_mesh or problem.taps * problem.inputs <= problem.outputs:
+        gradient = _dot(windows, g, pixels, pixels, problem)
+    else:  # XLA transposes the first operand as it goes, so that should be the smaller
+        gradient = lax.optimization_barrier(_dot(g, windows, pixels, pixels, problem)).T
+    return gradient.reshape(*problem.window, problem.inputs, -1)
+
+
+def _framed(x: jax.Array, tiling: HaloTiling, problem: Problem) -> jax.Array:
+    x = _groups_first(tiling.inputs(x), problem)
+    return x if problem.taps == 1 else materialize(x)
+
+
+def _windows(x: jax.Array, window_dims: WindowDims) -> jax.Array:
+    if tap_count(window_dims) > 1:
+        return patches(x, window_dims)
+    return jnp.expand_dims(tap(x, 0, window_dims), range(-1 - len(window_dims), -1))
+
+
+def _groups_first(x: jax.Array, problem: Problem) -> jax.Array:
+    if problem.groups == 1:
+        return x
+    partitioning = x.reshape(*x.shape[:-1], problem.groups, x.shape[-1] // problem.groups)
+    return jnp.moveaxis(partitioning, -2, 0)
+
+
+def _dot(
+    a: jax.Array, b: jax.Array, a_dims: Sequence[int], b_dims: Sequence[int], problem: Problem
+) -> jax.Array:
+    """Contracts each group's operands, and puts the groups back among the channels."""
+    groups = (0,) if problem.groups > 1 else ()
+    numbers = ((tuple(a_dims), tuple(b_dims)), (groups, groups))
+    y = lax.dot_general(a, b, numbers, lax.Precision.HIGHEST, problem.dtype)
+    return lax.collapse(jnp.moveaxis(y, 0, -2), y.ndim - 2) if groups else y
+
+
+MATRIX_PRODUCT = Method("matrix product", _output, _kernel_gradient)

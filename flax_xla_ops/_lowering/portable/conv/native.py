@@ -1,0 +1,68 @@
+"""XLA's own dense convolution, only ever in the forms that it runs fast.
+
+It is always handed channels-last arrays. XLA rewrites other layouts itself, but not
+inside a loop, where they run some 40 times slower.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flax_xla_ops._core.windows import WindowDims, channels_last
+from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
+from flax_xla_ops._lowering.portable.fusion import materialize, schedule_after
+from flax_xla_ops._lowering.portable.windows.halo_tiling import select_rows
+from flax_xla_ops._lowering.portable.windows.phases import Phases, by_phase, interleave
+
+
+def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    return _convolve(x, w, problem.window_dims, problem)
+
+
+def _output_by_phase(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    def apply(part: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
+        rank = len(window_dims)
+        wide = lax.collapse(jnp.moveaxis(part, -2, rank), rank + 1)
+        y = _convolve(x, wide, window_dims, problem)
+        return interleave(y.reshape(*y.shape[:-1], *phases, problem.outputs), phases)
+
+    return by_phase(apply, w, problem.window_dims, problem.pixel_type(x.shape[:1]))
+
+
+def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+    """The cotangent slides over the input, with examples and channels swapped."""
+    window_dims = tuple(window_dim.by_window() for window_dim in problem.window_dims)
+    x = x if problem.on_a_mesh else schedule_after(x, g)
+    gradient = _convolve(x.swapaxes(0, -1), jnp.moveaxis(g, 0, -2), window_dims, problem)
+    return jnp.moveaxis(gradient, 0, -2)
+
+
+def _convolve(x: jax.Array, w: jax.Array, window_dims: WindowDims, problem: Problem) -> jax.Array:
+    fitted = []
+    for dim, window_dim in enumerate(window_dims, 1):
+        # XLA can read outside its input when the padding crops it, and falls back to a
+        # loop 100 times slower when the window or the output is larger than the input.
+        crops = window_dim.low < 0 or (window_dim.high < 0 and window_dim.window == 1)
+        output_grows = window_dim.out > window_dim.size and not problem.on_a_mesh
+        grows = window_dim.input_dilation == 1 and (
+            window_dim.window > window_dim.size or output_grows
+        )
+        if crops or grows:
+            rows = window_dim.inputs_read()
+            x, window_dim = materialize(select_rows(x, dim, rows)), window_dim.within(rows)
+        fitted.append(window_dim)
+    return lax.conv_general_dilated(
+        x,
+        w,
+        [window_dim.stride for window_dim in fitted],
+        [(window_dim.low, window_dim.high) for window_dim in fitted],
+        [window_dim.input_dilation for window_dim in fitted],
+        [window_dim.dilation for window_dim in fitted],
+        channels_last(len(window_dims)),
+        precision=lax.Precision.DEFAULT,
+        preferred_element_type=problem.dtype,
+    )
+
+
+NATIVE = Method("XLA's convolution", _output, _kernel_gradient)
+NATIVE_BY_PHASE = Method("XLA's convolution, phase by phase", _output_by_phase, _kernel_gradient)

@@ -1,0 +1,1 @@
+"""Data movement that convolutions and pools share."""

@@ -1,0 +1,1 @@
+"""``accelerate``: rebuilds a Keras model on our layers."""

@@ -1,0 +1,1 @@
+"""Sharding annotations and per-shard code for Keras."""

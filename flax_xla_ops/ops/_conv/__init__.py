@@ -1,0 +1,1 @@
+"""Convolutions, with lax's signatures and derivative rules."""

@@ -1,0 +1,1 @@
+"""Decompositions whose derivatives hold at repeated and zero values."""

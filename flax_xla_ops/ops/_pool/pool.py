@@ -1,0 +1,195 @@
+"""``max_pool``, ``min_pool`` and ``avg_pool``."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from flax_xla_ops._core.arguments import Padding, PerDim, parse_padding, parse_per_dim, to_hashable
+from flax_xla_ops._core.shapes import is_static
+from flax_xla_ops._core.windows import (
+    PADDINGS,
+    WindowDim,
+    WindowDims,
+    check_window_fits,
+    dilated_size,
+    resolve_padding,
+    spatial_dims,
+    tap_count,
+    tap_offsets,
+)
+from flax_xla_ops._lowering.portable import pool
+from flax_xla_ops.ops._pool.primitives import extreme_p, gather_p, window_argmax
+
+
+def max_pool(
+    inputs: ArrayLike,
+    window_shape: Sequence[int],
+    strides: PerDim = None,
+    padding: Padding = "VALID",
+    *,
+    window_dilation: PerDim = None,
+    return_indices: bool = False,
+) -> Any:
+    """The largest value in each window.
+
+    As in Flax, a NaN in a window is its result, and the gradient goes to the first of
+    equal values. The backward pass keeps one byte for each output, not the input.
+
+    Args:
+        inputs: ``[*batch, *spatial, features]``, of any real or boolean dtype.
+        window_shape: The window's size along each spatial dimension.
+        strides: The step between windows. The default is 1.
+        padding: ``"VALID"``, ``"SAME"``, ``"SAME_LOWER"``, an integer, or for each spatial
+            dimension an integer or ``(low, high)``. Padding never wins.
+        window_dilation: The spacing of the window's elements.
+        return_indices: Also return where each result lies, as an int32 index into the
+            flattened spatial dimensions.
+
+    Returns:
+        ``[*batch, *out, features]``, or that and the indices.
+
+    Raises:
+        ValueError: If the window is larger than the padded input.
+
+    Examples:
+        >>> x = jnp.array([1.0, 3.0, 4.0, 2.0]).reshape(1, 4, 1)
+        >>> y, indices = ops.max_pool(x, (2,), (2,), return_indices=True)
+        >>> print(y.ravel(), indices.ravel())
+        [3. 4.] [1 2]
+    """
+    window = to_hashable((window_shape, strides, padding, window_dilation))
+    return _extreme_pool(inputs, window, True, return_indices)
+
+
+def min_pool(
+    inputs: ArrayLike,
+    window_shape: Sequence[int],
+    strides: PerDim = None,
+    padding: Padding = "VALID",
+    *,
+    window_dilation: PerDim = None,
+    return_indices: bool = False,
+) -> Any:
+    """The smallest value in each window. Everything else is as in ``max_pool``."""
+    window = to_hashable((window_shape, strides, padding, window_dilation))
+    return _extreme_pool(inputs, window, False, return_indices)
+
+
+def avg_pool(
+    inputs: ArrayLike,
+    window_shape: Sequence[int],
+    strides: PerDim = None,
+    padding: Padding = "VALID",
+    count_include_pad: bool = True,
+    *,
+    window_dilation: PerDim = None,
+) -> jax.Array:
+    """The mean of each window, summed in float32 or wider.
+
+    Args:
+        inputs: ``[*batch, *spatial, features]``. Integers give floats.
+        window_shape: As in ``max_pool``.
+        strides: As in ``max_pool``.
+        padding: As in ``max_pool``. It counts as zeros.
+        count_include_pad: Divide by the window's size, rather than by how many inputs it
+            holds. If false, narrow floats give float32, as in Flax.
+        window_dilation: As in ``max_pool``.
+
+    Examples:
+        >>> x = jnp.ones((1, 32, 32, 1), jnp.bfloat16)
+        >>> print(ops.avg_pool(x, (32, 32)).item())
+        1.0
+    """
+    window = to_hashable((window_shape, strides, padding, window_dilation))
+    return _avg_pool(inputs, window, count_include_pad)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _extreme_pool(x: jax.Array, window: Any, largest: bool, return_indices: bool) -> Any:
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"inputs has dtype {x.dtype}, which has no order. Pool jnp.abs(inputs).")
+    window_dims = _axes(x, *window)
+    y = reduce_window_extreme(x, window_dims, largest)
+    if not return_indices:
+        return y
+    return y, _flat_indices(window_argmax(x, window_dims, largest, nan_wins=True), window_dims)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _avg_pool(x: jax.Array, window: Any, count_include_pad: bool) -> jax.Array:
+    window_dims = _axes(x, *window)
+    inexact = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
+    wide = inexact if inexact.itemsize >= 4 else jnp.dtype("float32")
+    total = reduce_window_sum(x.astype(wide), window_dims)
+    if count_include_pad:
+        return (total / tap_count(window_dims)).astype(inexact)
+    # A window's count is the product of its counts along each axis.
+    counts = jnp.ones((1,) * x.ndim, wide)
+    for dim, window_dim in zip(spatial_dims(x, window_dims), window_dims, strict=True):
+        along = pool.collect_by_lax(jnp.ones((window_dim.size, 1), wide), window_dims=(window_dim,))
+        counts *= along.reshape([window_dim.out if d == dim else 1 for d in range(x.ndim)])
+    return total / counts
+
+
+def _axes(x: jax.Array, window_shape: Any, strides: Any, padding: Any, dilation: Any) -> WindowDims:
+    if not isinstance(window_shape, tuple) or len(window_shape) >= x.ndim:
+        raise ValueError(
+            f"window_shape is {window_shape!r}, but inputs has shape {x.shape}. Pass a tuple "
+            "with one size for each spatial dimension of [*batch, *spatial, features]."
+        )
+    rank = len(window_shape)
+    sizes = x.shape[-1 - rank : -1]
+    window = parse_per_dim("window_shape", window_shape, rank)
+    strides = parse_per_dim("strides", strides or None, rank)
+    dilation = parse_per_dim("window_dilation", dilation, rank)
+    spans = list(map(dilated_size, window, dilation))
+    pairs = resolve_padding(parse_padding(padding, rank, PADDINGS), sizes, spans, strides)
+    check_window_fits(f"window_shape {window}", sizes, spans, pairs)
+    return canonicalize_pool_dims(map(WindowDim.padded, sizes, window, pairs, strides, dilation))
+
+
+def canonicalize_pool_dims(window_dims: Iterable[WindowDim]) -> WindowDims:
+    """A lone window has no stride. Calling it a tile makes its gradient one broadcast."""
+    return tuple(
+        replace(window_dim, stride=window_dim.span) if window_dim.out == 1 else window_dim
+        for window_dim in window_dims
+    )
+
+
+def reduce_window_extreme(x: jax.Array, window_dims: WindowDims, largest: bool) -> jax.Array:
+    run = extreme_p.bind if _is_tunable(x, window_dims) else pool.extreme_by_lax
+    return run(x, window_dims=window_dims, largest=largest)
+
+
+def reduce_window_sum(x: jax.Array, window_dims: WindowDims) -> jax.Array:
+    if all(a.out == 1 and a.low == 0 and a.window == a.span == a.size for a in window_dims):
+        return x.sum(spatial_dims(x, window_dims), x.dtype, keepdims=True)
+    run = gather_p.bind if _is_tunable(x, window_dims) else pool.collect_by_lax
+    return run(x, window_dims=window_dims)
+
+
+def _is_tunable(x: jax.Array, window_dims: WindowDims) -> bool:
+    return is_static(*(window_dim.size for window_dim in window_dims)) and 0 not in x.shape
+
+
+def _flat_indices(winners: jax.Array, window_dims: WindowDims) -> jax.Array:
+    offsets = tap_offsets(winners.astype("int32"), window_dims)
+    flat = jnp.zeros_like(winners, "int32")
+    for dim, window_dim, offset in zip(
+        spatial_dims(winners, window_dims), window_dims, offsets, strict=True
+    ):
+        shape = [window_dim.out if d == dim else 1 for d in range(winners.ndim)]
+        start = lax.broadcasted_iota("int32", shape, dim) * window_dim.stride - window_dim.low
+        # Padding wins only a tie with every input, so the nearest input is as good.
+        first, last = (
+            -(start // window_dim.dilation),
+            (window_dim.size - 1 - start) // window_dim.dilation,
+        )
+        flat = flat * window_dim.size + start + jnp.clip(offset, first, last) * window_dim.dilation
+    return flat

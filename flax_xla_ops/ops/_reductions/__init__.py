@@ -1,0 +1,1 @@
+"""Reductions, windows and scatters that take any differentiable function."""

@@ -1,0 +1,1 @@
+"""A ``while_loop`` with reverse mode."""

@@ -1,0 +1,1 @@
+"""Splitting a call's arguments into arrays and static values."""

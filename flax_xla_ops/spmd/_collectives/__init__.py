@@ -1,0 +1,1 @@
+"""Communication between devices in per-shard code."""

@@ -1,0 +1,1 @@
+"""``report``: a compiled step's traffic and memory."""

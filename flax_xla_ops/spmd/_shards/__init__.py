@@ -1,0 +1,1 @@
+"""``Shards``, and running per-shard code on them."""

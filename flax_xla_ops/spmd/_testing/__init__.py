@@ -1,0 +1,1 @@
+"""Checking a sharded function against one device."""

@@ -1,0 +1,1 @@
+"""Translating TensorFlow's arguments into JAX's."""

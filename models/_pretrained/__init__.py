@@ -1,0 +1,1 @@
+"""Loading PyTorch's pretrained weights."""

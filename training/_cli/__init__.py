@@ -1,0 +1,1 @@
+"""The ``flax-xla-ops`` command."""
