@@ -60,6 +60,12 @@ def compiled(function, *args):
     return jax.jit(function).lower(*args).compile()
 
 
+def temporary_bytes(f, *shapes):
+    """The scratch memory of ``f``'s forward and backward pass, on float32 arrays."""
+    step = compiled(with_gradients(f), *(jax.ShapeDtypeStruct(s, "float32") for s in shapes))
+    return step.memory_analysis().temp_size_in_bytes
+
+
 def assert_matches_finite_differences(function, *args, order=1):
     """Forward and reverse mode, in float64."""
     with jax.enable_x64(True):

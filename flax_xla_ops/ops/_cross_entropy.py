@@ -1,7 +1,7 @@
 """``linear_cross_entropy``."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,18 +21,22 @@ def linear_cross_entropy(
     *,
     reduction: Literal["none", "sum", "mean"] = "none",
 ) -> jax.Array:
-    """The softmax cross-entropy of ``features @ kernel + bias``, a block of rows at a time.
+    """Computes the softmax cross-entropy of ``features @ kernel + bias``.
 
-    The products are in the features' dtype, and everything else in float32 or wider.
+    It takes a block of rows at a time, and never holds all the logits. The matmuls are in the
+    features' dtype, and everything else in float32 or wider.
 
     Args:
         features: ``[..., width]``.
         kernel: ``[width, classes]``. For tied embeddings, pass ``table.T``.
-        labels: ``[...]`` integers. A negative one marks padding, whose loss is 0. One past the
-            classes gives NaN.
+        labels: ``[...]`` integers. A negative one marks padding, whose loss is 0. One that is
+            too large gives NaN.
         bias: ``[classes]``.
-        reduction: ``"sum"`` and ``"mean"``, over the rows that are no padding, are faster to
-            differentiate: they compute the logits once, and ``"none"`` twice.
+        reduction: ``"none"``, or the ``"sum"`` or ``"mean"`` over the rows that are not padding.
+            Those two are faster to differentiate: they compute the logits once, not twice.
+
+    Returns:
+        The losses, shaped like ``labels``, or their reduction as a scalar.
 
     Examples:
         >>> loss = ops.linear_cross_entropy(jnp.ones((2, 3)), jnp.ones((3, 4)), jnp.array([2, -1]))
@@ -41,11 +45,13 @@ def linear_cross_entropy(
     """
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction is {reduction!r}. Pass 'none', 'sum' or 'mean'.")
-    return _loss(features, kernel, labels, bias, reduction)
+    return _linear_cross_entropy(features, kernel, labels, bias, reduction)
 
 
 @partial(jax.jit, static_argnums=4)
-def _loss(x: Any, kernel: Any, labels: Any, bias: Any, reduction: str) -> jax.Array:
+def _linear_cross_entropy(
+    x: jax.Array, kernel: jax.Array, labels: jax.Array, bias: jax.Array | None, reduction: str
+) -> jax.Array:
     bias = jnp.zeros(kernel.shape[-1:], kernel.dtype) if bias is None else bias
     shapes = (x.shape[:-1], x.shape[-1:] + bias.shape)
     if not x.ndim or bias.ndim != 1 or (labels.shape, kernel.shape) != shapes:

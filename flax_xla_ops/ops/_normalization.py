@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from flax_xla_ops._core.arguments import canonicalize_axes, to_hashable
 from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops._core.manual_axes import cast_to_varying, to_axis_tuple
+from flax_xla_ops._core.types import PyTree
 from flax_xla_ops._lowering.portable.fusion import prevent_cse, remat_jvp
 
 Arrays = tuple[jax.Array, jax.Array, jax.Array]
@@ -29,20 +30,20 @@ def batch_norm(
     epsilon: float = 1e-5,
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
-    axis_index_groups: Any = None,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Arrays:
     """Computes ``(x - mean) * rsqrt(variance + epsilon) * scale + bias``.
 
-    The variance is that of the centred values, so a large mean cancels nothing. Sums
-    are in float32 or wider. The backward pass keeps ``x``, in its own dtype, and a few
-    values for each feature.
+    It uses the stable two-pass variance, so a large mean loses no precision. Sums are in
+    float32 or wider. The backward pass saves ``x``, in its own dtype, and a few values for
+    each feature.
 
     Args:
-        x: Any rank.
+        x: An array of any rank.
         scale: ``[features]``, or ``None`` for 1.
         bias: ``[features]``, or ``None`` for 0.
-        axis: The features. Statistics are over every other dimension.
+        axis: The feature dimension. Statistics are over every other dimension.
         epsilon: Keeps constant features finite.
         mask: Broadcasts to ``x``. Only true positions count in the statistics.
         axis_name: Also take statistics over these ``shard_map`` or ``vmap`` axes, each
@@ -60,8 +61,10 @@ def batch_norm(
     """
     features = canonicalize_axes(x, to_hashable(axis))
     dims = tuple(dim for dim in range(np.ndim(x)) if dim not in features)
-    batch = _Batch(dims, *to_hashable((axis_name, axis_index_groups)))
-    y, mean, variance = _checked(x, scale, bias, epsilon, mask, batch, features, dtype)
+    reduction = _Reduction(dims, *to_hashable((axis_name, axis_index_groups)))
+    y, mean, variance = _check_and_normalize(
+        x, scale, bias, epsilon, mask, reduction, features, dtype
+    )
     return y, mean.ravel(), variance.ravel()
 
 
@@ -75,13 +78,27 @@ def layer_norm(
     epsilon: float = 1e-6,
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
-    axis_index_groups: Any = None,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
-    """``batch_norm``'s output, with statistics over ``reduction_axes``.
+    """Normalises ``x`` over ``reduction_axes``, then scales and shifts it.
 
-    ``scale`` and ``bias`` lie along ``feature_axes``. The other arguments, the accuracy
-    and what the backward pass keeps are as in ``batch_norm``.
+    Its accuracy and what its backward pass saves are as in ``batch_norm``.
+
+    Args:
+        x: An array of any rank.
+        scale: One value for each feature, or ``None`` for 1.
+        bias: One value for each feature, or ``None`` for 0.
+        reduction_axes: The dimensions that the mean and variance are taken over.
+        feature_axes: The dimensions that ``scale`` and ``bias`` span.
+        epsilon: Keeps constant rows finite.
+        mask: Broadcasts to ``x``. Only true positions count in the statistics.
+        axis_name: Also take statistics over these ``shard_map`` or ``vmap`` axes.
+        axis_index_groups: As in ``lax.psum``.
+        dtype: The output's dtype. The default promotes ``x``, ``scale`` and ``bias``.
+
+    Returns:
+        An array shaped like ``x``.
 
     Examples:
         >>> print(ops.layer_norm(jnp.array([9999.0, 10001.0]), epsilon=0.0))
@@ -89,8 +106,8 @@ def layer_norm(
     """
     dims = canonicalize_axes(x, to_hashable(reduction_axes), "reduction_axes")
     features = canonicalize_axes(x, to_hashable(feature_axes), "feature_axes")
-    batch = _Batch(dims, *to_hashable((axis_name, axis_index_groups)))
-    return _checked(x, scale, bias, epsilon, mask, batch, features, dtype)[0]
+    reduction = _Reduction(dims, *to_hashable((axis_name, axis_index_groups)))
+    return _check_and_normalize(x, scale, bias, epsilon, mask, reduction, features, dtype)[0]
 
 
 def normalize_with_stats(
@@ -104,7 +121,7 @@ def normalize_with_stats(
     epsilon: float,
     dtype: DTypeLike | None,
 ) -> jax.Array:
-    """``batch_norm``'s output for given statistics, which lie along ``features``."""
+    """Normalises ``x`` by given statistics, which span its dimensions ``features``."""
     shape = [size if dim in features else 1 for dim, size in enumerate(x.shape)]
     gain = lax.rsqrt(variance + epsilon)
     dtype = dtype or jnp.result_type(x, mean, gain, *(p for p in (scale, bias) if p is not None))
@@ -113,43 +130,43 @@ def normalize_with_stats(
 
 
 @dataclass(frozen=True)
-class _Batch:
-    """The positions that statistics are taken over."""
+class _Reduction:
+    """The dimensions and named axes that statistics are taken over."""
 
     dims: tuple[int, ...]
     axis_name: Hashable | None
-    axis_index_groups: Any
+    axis_index_groups: Sequence[Sequence[int]] | None
 
     def mean(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        count: Any = math.prod(x.shape[dim] for dim in self.dims)
+        count: ArrayLike = math.prod(x.shape[dim] for dim in self.dims)
         if mask is not None:
             x, count = jnp.where(mask, x, 0), self._count(mask, x)
-        return self._across(x.sum(self.dims, keepdims=True)) / self._across(count)
+        return self._psum(x.sum(self.dims, keepdims=True)) / self._psum(count)
 
-    def shares(self, parameter: jax.Array) -> bool:
-        """Whether the positions behind each statistic have one value of ``parameter``."""
+    def is_constant(self, parameter: jax.Array) -> bool:
+        """Returns whether ``parameter`` is constant along the reduced dimensions."""
         return all(parameter.shape[dim] == 1 for dim in self.dims)
 
     def _count(self, mask: jax.Array, x: jax.Array) -> jax.Array:
         repeats = math.prod(x.shape[dim] for dim in self.dims if mask.shape[dim] == 1)
         return mask.sum(self.dims, "int32", keepdims=True).astype(x.real.dtype) * repeats
 
-    def _across(self, x: Any) -> Any:
+    def _psum(self, x: ArrayLike) -> jax.Array:
         if self.axis_name is None:
-            return x
+            return cast(jax.Array, x)
         if isinstance(x, jax.Array):
             x = cast_to_varying(x, to_axis_tuple(self.axis_name))
         return lax.psum(x, self.axis_name, axis_index_groups=self.axis_index_groups)
 
 
 @partial(jax.jit, static_argnums=(5, 6, 7))
-def _checked(
+def _check_and_normalize(
     x: jax.Array,
     scale: jax.Array | None,
     bias: jax.Array | None,
     epsilon: jax.Array,
     mask: jax.Array | None,
-    batch: _Batch,
+    reduction: _Reduction,
     features: tuple[int, ...],
     dtype: DTypeLike | None,
 ) -> Arrays:
@@ -162,21 +179,29 @@ def _checked(
                 f"{math.prod(shape)} features along axes {features}. Pass one value for each."
             )
     if mask is not None:
-        mask = _as_mask(mask, x)
+        mask = _parse_mask(mask, x)
     promoted = jnp.result_type(x, *given.values(), float)
-    wide = jnp.promote_types(promoted, "float32")
-    scale = jnp.ones(shape, wide) if scale is None else scale.reshape(shape).astype(wide)
-    bias = jnp.zeros(shape, wide) if bias is None else bias.reshape(shape).astype(wide)
+    compute_dtype = jnp.promote_types(promoted, "float32")
+    scale = (
+        jnp.ones(shape, compute_dtype)
+        if scale is None
+        else scale.reshape(shape).astype(compute_dtype)
+    )
+    bias = (
+        jnp.zeros(shape, compute_dtype)
+        if bias is None
+        else bias.reshape(shape).astype(compute_dtype)
+    )
     if not jnp.issubdtype(x.dtype, jnp.inexact):
-        x = x.astype(wide)
+        x = x.astype(compute_dtype)
 
-    y, mean, variance = _normalize(batch, x, scale, bias, epsilon, mask)
+    y, mean, variance = _normalize(reduction, x, scale, bias, epsilon, mask)
     return y.astype(promoted if dtype is None else dtype), mean, variance
 
 
-def _as_mask(mask: jax.Array, x: jax.Array) -> jax.Array:
+def _parse_mask(mask: jax.Array, x: jax.Array) -> jax.Array:
     sizes = zip(mask.shape[::-1], x.shape[::-1], strict=False)
-    if mask.ndim > x.ndim or any(own not in (1, full) for own, full in sizes):
+    if mask.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
         raise ValueError(
             f"mask has shape {mask.shape}, but x has shape {x.shape}. "
             "Give it a shape that broadcasts to x's, for example with mask[..., None]."
@@ -186,7 +211,7 @@ def _as_mask(mask: jax.Array, x: jax.Array) -> jax.Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _normalize(
-    batch: _Batch,
+    reduction: _Reduction,
     x: jax.Array,
     scale: jax.Array,
     bias: jax.Array,
@@ -194,45 +219,52 @@ def _normalize(
     mask: jax.Array | None,
 ) -> Arrays:
     x = x.astype(scale.dtype)
-    mean = batch.mean(x, mask)
+    mean = reduction.mean(x, mask)
     centred = x - prevent_cse(mean, 0)
-    variance = batch.mean(_inner(centred, centred), mask)
-    inverse = lax.rsqrt(variance + epsilon)
-    if batch.shares(scale):
-        return (x - mean) * (inverse * scale) + bias, mean, variance
-    return (x - mean) * inverse * scale + bias, mean, variance
+    variance = reduction.mean(_multiply_conj(centred, centred), mask)
+    inv_std = lax.rsqrt(variance + epsilon)
+    if reduction.is_constant(scale):
+        return (x - mean) * (inv_std * scale) + bias, mean, variance
+    return (x - mean) * inv_std * scale + bias, mean, variance
 
 
 @_normalize.defjvp
-def _normalize_jvp(batch: _Batch, primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
-    """Arranged so that its transpose is a few reductions and one elementwise pass."""
+def _normalize_jvp(
+    reduction: _Reduction, primals: PyTree, tangents: PyTree
+) -> tuple[Arrays, Arrays]:
+    """Computes the tangents in a form that transposes to a few reductions and one pass."""
     x, scale, _, epsilon, mask = primals
-    y, mean, variance = _normalize(batch, *primals)
-    inverse = lax.rsqrt(variance + epsilon)
+    y, mean, variance = _normalize(reduction, *primals)
+    inv_std = lax.rsqrt(variance + epsilon)
 
-    def with_one_gain(x: jax.Array, dx: Any, dscale: Any, dbias: Any, depsilon: Any) -> Arrays:
-        x, dx, gain = x.astype(mean.dtype), dx.astype(mean.dtype), inverse * scale
-        dmean = batch.mean(dx, mask)
-        dvariance = 2 * batch.mean(_inner(x - mean, dx), mask)
-        dgain = inverse * dscale - gain * (inverse * inverse / 2) * (dvariance + depsilon)
+    def jvp_constant_scale(
+        x: jax.Array, dx: jax.Array, dscale: jax.Array, dbias: jax.Array, depsilon: jax.Array
+    ) -> Arrays:
+        x, dx, gain = x.astype(mean.dtype), dx.astype(mean.dtype), inv_std * scale
+        dmean = reduction.mean(dx, mask)
+        dvariance = 2 * reduction.mean(_multiply_conj(x - mean, dx), mask)
+        dgain = inv_std * dscale - gain * (inv_std * inv_std / 2) * (dvariance + depsilon)
         dy = dx * gain + (x - prevent_cse(mean, 1)) * dgain + (dbias - dmean * gain)
         return dy, dmean, dvariance
 
-    def with_many_gains(x: jax.Array, dx: Any, dscale: Any, dbias: Any, depsilon: Any) -> Arrays:
+    def jvp_varying_scale(
+        x: jax.Array, dx: jax.Array, dscale: jax.Array, dbias: jax.Array, depsilon: jax.Array
+    ) -> Arrays:
         x = x.astype(mean.dtype)
-        centred = [x - prevent_cse(mean, reader) for reader in (1, 2, 3)]
-        scaled = dx.astype(mean.dtype) * prevent_cse(inverse, 1)
-        shift = batch.mean(scaled, mask)
-        spread = 2 * batch.mean(_inner(centred[0], scaled), mask)
-        stretch = inverse * inverse / 2 * (spread + inverse * depsilon)
-        dy = scaled * prevent_cse(scale, 0) - shift * prevent_cse(scale, 1)
-        dy -= stretch * centred[1] * prevent_cse(scale, 2)
-        dy += dscale * prevent_cse(inverse, 2) * centred[2] + dbias
-        return dy, shift / inverse, spread / inverse
+        centred = [x - prevent_cse(mean, salt) for salt in (1, 2, 3)]
+        scaled = dx.astype(mean.dtype) * prevent_cse(inv_std, 1)
+        scaled_dmean = reduction.mean(scaled, mask)
+        scaled_dvariance = 2 * reduction.mean(_multiply_conj(centred[0], scaled), mask)
+        correction = inv_std * inv_std / 2 * (scaled_dvariance + inv_std * depsilon)
+        dy = scaled * prevent_cse(scale, 0) - scaled_dmean * prevent_cse(scale, 1)
+        dy -= correction * centred[1] * prevent_cse(scale, 2)
+        dy += dscale * prevent_cse(inv_std, 2) * centred[2] + dbias
+        return dy, scaled_dmean / inv_std, scaled_dvariance / inv_std
 
-    linear = remat_jvp(with_one_gain if batch.shares(scale) else with_many_gains)
+    linear = remat_jvp(jvp_constant_scale if reduction.is_constant(scale) else jvp_varying_scale)
     return (y, mean, variance), linear(x, *tangents[:4])
 
 
-def _inner(a: jax.Array, b: jax.Array) -> jax.Array:
+def _multiply_conj(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns ``a * b``, or for complex numbers their real inner product."""
     return (a.conj() * b).real

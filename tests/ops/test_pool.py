@@ -1,3 +1,5 @@
+"""The pools, against Flax's."""
+
 import flax.nnx
 import jax
 import jax.numpy as jnp
@@ -74,13 +76,13 @@ def test_gradient_along_a_sharded_axis(kind, pool, sign):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("side", [32, 34, 96])
-def test_average_of_a_narrow_type_is_summed_wide(dtype, side):
+def test_average_in_low_precision_is_summed_in_float32(dtype, side):
     y = ops.avg_pool(jnp.ones((1, side, side, 1), dtype), (32, 32), (32, 32) if side > 64 else None)
     assert y.dtype == dtype
     np.testing.assert_array_equal(y.astype("float32"), 1)
 
 
-def test_gradient_of_a_narrow_type_is_summed_wide():
+def test_gradient_in_low_precision_is_summed_in_float32():
     x = jnp.zeros((1, 63, 63, 1), "bfloat16").at[0, 31, 31].set(1)
     assert gradient_of_sum(ops.max_pool, x, (32, 32)).max() == 1024
     assert gradient_of_sum(ops.avg_pool, x, (32, 32)).max() == 1
@@ -147,7 +149,7 @@ def test_large_window_in_float64(name):
     assert_close(run(getattr(ops, name), x, window), want, 1e-12)
 
 
-def test_backward_pass_keeps_one_byte_for_each_output():
+def test_backward_pass_saves_one_byte_for_each_output():
     y, pull_back = jax.vjp(lambda x: ops.max_pool(x, (2, 2), (2, 2)), normal(2, 8, 8, 4))
     assert sum(kept.nbytes for kept in jax.tree.leaves(pull_back)) == y.size
 

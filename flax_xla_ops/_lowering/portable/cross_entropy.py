@@ -1,7 +1,6 @@
 """The cross-entropy of a linear layer, a block of rows at a time."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,114 +11,129 @@ from flax_xla_ops._core.microbatches import merge_microbatches, split_microbatch
 from flax_xla_ops._core.primitives.linear_map import linear_map
 from flax_xla_ops._core.primitives.rules import jvp_wrt
 from flax_xla_ops._core.shapes import ceil_div, is_static
+from flax_xla_ops._core.types import PyTree
 from flax_xla_ops._lowering.portable.fusion import materialize
 
-_LEAST_ROWS, _LEAST_LOGITS = 256, 1 << 20
+_MIN_ROWS, _MIN_LOGITS = 256, 1 << 20
 
 
 def blockwise_cross_entropy(
-    reduction: str, x: Any, kernel: Any, bias: Any, labels: Any
+    reduction: str, x: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array
 ) -> jax.Array:
+    """Computes ``ops.linear_cross_entropy`` on checked operands."""
     count, (width, classes) = labels.size, kernel.shape
-    # Fewer rows than the kernel has would spend more on adding up its gradient than on logits.
-    rows = max(_LEAST_ROWS, width, _LEAST_LOGITS // classes)
+    # With fewer rows than `width`, accumulating the kernel's gradient costs more than the logits.
+    rows = max(_MIN_ROWS, width, _MIN_LOGITS // classes)
     blocks = max(1, ceil_div(count, rows)) if is_static(count) else 1
 
-    def in_blocks(x: jax.Array, fill: int) -> jax.Array:
+    def split_blocks(x: jax.Array, fill: int) -> jax.Array:
         widths = [(0, -count % blocks), *[(0, 0)] * (x.ndim - 1)]
         return split_microbatches(jnp.pad(x, widths, constant_values=fill), blocks)
 
-    wide = upcast(x[..., :0]).dtype
-    xs = in_blocks(jnp.where(labels[..., None] < 0, 0, x).reshape(count, width), 0)
-    arguments = xs, kernel.astype(wide), bias.astype(wide), in_blocks(labels.reshape(count), -1)
+    dtype = upcast(x[..., :0]).dtype
+    xs = split_blocks(jnp.where(labels[..., None] < 0, 0, x).reshape(count, width), 0)
+    arguments = (
+        xs,
+        kernel.astype(dtype),
+        bias.astype(dtype),
+        split_blocks(labels.reshape(count), -1),
+    )
     if reduction == "none":
-        losses = (_by_rows if blocks == 1 else _losses)(*arguments)
+        losses = (_compute_losses if blocks == 1 else _row_losses)(*arguments)
         return merge_microbatches(losses)[:count].reshape(labels.shape)
-    total = _by_rows(*arguments).sum() if blocks == 1 else _total(*arguments)
+    total = _compute_losses(*arguments).sum() if blocks == 1 else _total_loss(*arguments)
     return total if reduction == "sum" else total / jnp.maximum((labels >= 0).sum(), 1)
 
 
-def _by_rows(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
-    def of_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
+def _compute_losses(
+    xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array
+) -> jax.Array:
+    def compute_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
         x, labels = block
         logits = jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=kernel.dtype)
         return _cross_entropy(logits + bias[None], labels)
 
-    return lax.map(of_block, (xs, labels))
+    return lax.map(compute_block, (xs, labels))
 
 
 @jax.custom_jvp
-def _losses(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
-    return _by_rows(xs, kernel, bias, labels)
+def _row_losses(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
+    return _compute_losses(xs, kernel, bias, labels)
 
 
-@_losses.defjvp
-def _losses_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    def forward(known: Any, given: Any) -> list[jax.Array]:
-        return [jvp_wrt(_by_rows, known, (True, True, True, False), given)[1]]
+@_row_losses.defjvp
+def _row_losses_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+    def forward(residuals: PyTree, tangents: PyTree) -> list[jax.Array]:
+        return [jvp_wrt(_compute_losses, residuals, (True, True, True, False), tangents)[1]]
 
-    def backward(known: Any, cotangents: Any) -> list[jax.Array]:
-        by_xs, *sums = _with_gradients(known, cotangents[0])[1]
-        return [by_xs.astype(known[0].dtype), *sums]
+    def backward(residuals: PyTree, cotangents: PyTree) -> list[jax.Array]:
+        dxs, *sums = _losses_and_grads(residuals, cotangents[0])[1]
+        return [dxs.astype(residuals[0].dtype), *sums]
 
-    return _losses(*primals), linear_map(forward, backward, primals, tangents[:3])[0]
+    return _row_losses(*primals), linear_map(forward, backward, primals, tangents[:3])[0]
 
 
 @jax.custom_jvp
-def _total(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
-    return _by_rows(xs, kernel, bias, labels).sum()
+def _total_loss(xs: jax.Array, kernel: jax.Array, bias: jax.Array, labels: jax.Array) -> jax.Array:
+    return _compute_losses(xs, kernel, bias, labels).sum()
 
 
-@_total.defjvp
-def _total_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-    """A scalar's gradient is known, up to a factor, while each block's logits are at hand."""
-    losses, gradients = _with_gradients(primals, None)
+@_total_loss.defjvp
+def _total_loss_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, PyTree]:
+    """Computes a scalar loss's gradients in the forward pass, while the logits are at hand."""
+    losses, gradients = _losses_and_grads(primals, None)
     pairs = zip(gradients, tangents[:3], strict=True)
-    return losses.sum(), sum((slope * upcast(tangent)).sum() for slope, tangent in pairs)
+    return losses.sum(), sum((grad * upcast(tangent)).sum() for grad, tangent in pairs)
 
 
-def _with_gradients(operands: Any, weights: jax.Array | None) -> tuple[jax.Array, list[jax.Array]]:
-    """The losses, and the gradients of their weighted sum."""
+def _losses_and_grads(
+    operands: PyTree, weights: jax.Array | None
+) -> tuple[jax.Array, list[jax.Array]]:
+    """Returns the losses, and the gradients of their weighted sum."""
     xs, kernel, bias, labels = operands
     forward, backward = kernel.astype(xs.dtype), materialize(kernel.T.astype(xs.dtype))
-    product = partial(jnp.dot, preferred_element_type=kernel.dtype)
+    matmul = partial(jnp.dot, preferred_element_type=kernel.dtype)
 
-    def add_block(sums: Any, block: Any) -> tuple[Any, Any]:
+    def add_block(sums: PyTree, block: PyTree) -> tuple[PyTree, PyTree]:
         x, labels, weights = block
         # Fused with the softmax, the product would run on a few rows at a time.
-        losses, slopes, scale = _with_slopes(materialize(product(x, forward)) + bias[None], labels)
+        losses, dlogits, scale = _loss_and_dlogits(
+            materialize(matmul(x, forward)) + bias[None], labels
+        )
         if weights is not None:
             scale = jnp.where(labels < 0, 0, weights)[:, None] * scale
-        by_bias = scale[:, 0] @ slopes
-        if x.dtype != slopes.dtype:  # narrowing takes a pass anyway, and might overflow unscaled
-            slopes, scale = (slopes * scale).astype(x.dtype), jnp.ones((), x.dtype)
-        by_x, by_kernel = product(slopes, backward) * scale, product((x * scale).T, slopes)
-        return (sums[0] + by_kernel, sums[1] + by_bias), (by_x, losses)
+        dbias = scale[:, 0] @ dlogits
+        if x.dtype != dlogits.dtype:  # the cast takes a pass anyway, and might overflow unscaled
+            dlogits, scale = (dlogits * scale).astype(x.dtype), jnp.ones((), x.dtype)
+        dx, dkernel = matmul(dlogits, backward) * scale, matmul((x * scale).T, dlogits)
+        return (sums[0] + dkernel, sums[1] + dbias), (dx, losses)
 
     zeros = jnp.zeros_like(kernel), jnp.zeros_like(bias)
-    sums, (by_xs, losses) = lax.scan(add_block, zeros, (xs, labels, weights))
-    return losses, [by_xs, *sums]
+    sums, (dxs, losses) = lax.scan(add_block, zeros, (xs, labels, weights))
+    return losses, [dxs, *sums]
 
 
 @jax.custom_jvp
 def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return _with_slopes(logits, labels)[0]
+    return _loss_and_dlogits(logits, labels)[0]
 
 
 @_cross_entropy.defjvp
-def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    losses, slopes, scale = _with_slopes(*primals)
-    return losses, (slopes * tangents[0]).sum(-1) * scale[:, 0]
+def _cross_entropy_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+    losses, dlogits, scale = _loss_and_dlogits(*primals)
+    return losses, (dlogits * tangents[0]).sum(-1) * scale[:, 0]
 
 
-def _with_slopes(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each row's loss, and its gradient by the logits as two factors, which saves a pass."""
+def _loss_and_dlogits(
+    logits: jax.Array, labels: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns each row's loss, and the logits' gradient as two factors, which saves a pass."""
     real, labels = labels[:, None] >= 0, jnp.maximum(labels, 0)
-    highest = lax.stop_gradient(logits.max(-1, keepdims=True))
-    chosen = jnp.take_along_axis(logits, labels[:, None], -1, mode="fill") - highest
-    weights = materialize(jnp.exp(logits - highest))
+    row_max = lax.stop_gradient(logits.max(-1, keepdims=True))
+    label_logits = jnp.take_along_axis(logits, labels[:, None], -1, mode="fill") - row_max
+    weights = materialize(jnp.exp(logits - row_max))
     total = weights.sum(-1, keepdims=True)
-    slopes = jax.vmap(lambda row, label, total: row.at[label].add(-total[0]))(
+    dlogits = jax.vmap(lambda row, label, total: row.at[label].add(-total[0]))(
         weights, labels, total
     )
-    return jnp.where(real, jnp.log(total) - chosen, 0)[:, 0], slopes, real / total
+    return jnp.where(real, jnp.log(total) - label_logits, 0)[:, 0], dlogits, real / total

@@ -1,5 +1,6 @@
 """What the pooling primitives compute, as fused loops over the window's taps."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,21 +19,21 @@ from flax_xla_ops._lowering.portable.windows.taps import tap
 
 
 def tap_dtype(window_dims: WindowDims) -> np.dtype:
-    """The narrowest type that numbers the taps: one byte for a window of up to 256."""
+    """Returns the smallest dtype that numbers the taps: one byte for a window of up to 256."""
     return np.min_scalar_type(tap_count(window_dims) - 1)
 
 
-def extreme(
+def reduce_extreme(
     x: jax.Array, *, window_dims: WindowDims, largest: bool, partitioning: AutoPartitioning
 ) -> jax.Array:
-    """The largest or smallest value of each window; NaN if it holds one."""
-    if _suits_xla(window_dims) and partitioning == UNPARTITIONED:
-        return extreme_by_lax(x, window_dims=window_dims, largest=largest)
+    """Returns the largest or smallest value of each window, or NaN if it holds one."""
+    if _is_fast_in_xla(window_dims) and partitioning == UNPARTITIONED:
+        return extreme_with_lax(x, window_dims=window_dims, largest=largest)
     tiling = HaloTiling.of(window_dims, partitioning)
-    x = _stored(tiling.inputs(x, extreme_identity(x.dtype, largest)), x)
+    x = _materialize_if_padded(tiling.inputs(x, extreme_identity(x.dtype, largest)), x)
     better = lax.max if largest else lax.min
 
-    def step(index: Any, best: jax.Array) -> jax.Array:
+    def step(index: int | jax.Array, best: jax.Array) -> jax.Array:
         return better(best, tap(x, index, tiling.window_dims))
 
     return tiling.restore(
@@ -40,7 +41,7 @@ def extreme(
     )
 
 
-def winner(
+def find_argmax(
     x: jax.Array,
     *,
     window_dims: WindowDims,
@@ -48,17 +49,19 @@ def winner(
     nan_wins: bool,
     partitioning: AutoPartitioning,
 ) -> jax.Array:
-    """The tap that each window's gradient goes to.
+    """Returns the tap that each window's gradient goes to.
 
-    As in lax, the leader stays while it compares at least as good as the next tap. So
-    the first of equal values wins, and a NaN restarts the contest unless ``nan_wins``.
+    As in lax, the best so far is kept while it compares at least as good as the next tap. So
+    the first of equal values is selected, and a NaN restarts the search unless ``nan_wins``.
     """
     tiling = HaloTiling.of(window_dims, partitioning)
-    x = _stored(tiling.inputs(x, extreme_identity(x.dtype, largest)), x)
+    x = _materialize_if_padded(tiling.inputs(x, extreme_identity(x.dtype, largest)), x)
     holds = lax.ge if largest else lax.le
 
-    def step(index: Any, leader: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        best, number = leader
+    def step(
+        index: int | jax.Array, carry: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        best, number = carry
         value = tap(x, index, tiling.window_dims)
         stays = holds(best, value)
         if nan_wins:
@@ -74,40 +77,38 @@ def winner(
     return tiling.restore(materialize(number.astype(tap_dtype(window_dims))))
 
 
-def collect(
-    x: jax.Array, *winners: jax.Array, window_dims: WindowDims, partitioning: AutoPartitioning
+def gather(
+    x: jax.Array, *argmax: jax.Array, window_dims: WindowDims, partitioning: AutoPartitioning
 ) -> jax.Array:
-    """The sum of each window, or only its value at the winning tap."""
-    if not winners and _suits_xla(window_dims):
-        return collect_by_lax(x, window_dims=window_dims)
+    """Returns the sum of each window or, given ``argmax``, its value at that tap."""
+    if not argmax and _is_fast_in_xla(window_dims):
+        return sum_with_lax(x, window_dims=window_dims)
     tiling = HaloTiling.of(window_dims, partitioning)
-    wide = upcast(x)
-    chosen = [tiling.outputs(numbers) for numbers in winners]
+    upcast_x = upcast(x)
+    tiled_argmax = [tiling.outputs(numbers) for numbers in argmax]
 
     def term(number: jax.Array, value: jax.Array) -> jax.Array:
-        return _if_won(number, value, *chosen)
+        return _mask_unselected(number, value, *tiled_argmax)
 
-    tiled = _stored(tiling.inputs(wide), wide)
+    tiled = _materialize_if_padded(tiling.inputs(upcast_x), upcast_x)
     return tiling.restore(
-        sum_over_taps(term, _numbers(window_dims), [tiled], tiling.window_dims)
+        sum_over_taps(term, _number_taps(window_dims), [tiled], tiling.window_dims)
     ).astype(x.dtype)
 
 
-def spread(
-    g: jax.Array, *winners: jax.Array, window_dims: WindowDims, partitioning: AutoPartitioning
+def scatter(
+    g: jax.Array, *argmax: jax.Array, window_dims: WindowDims, partitioning: AutoPartitioning
 ) -> jax.Array:
-    """The transpose of ``collect``. Each input looks at the windows that hold it."""
-    tiling = HaloTiling.of(
-        tuple(window_dim.transposed() for window_dim in window_dims), partitioning
-    )
-    tiled = [materialize(tiling.inputs(x)) for x in (upcast(g), *winners)]
-    numbers = jnp.flip(_numbers(window_dims))
-    return tiling.restore(sum_over_taps(_if_won, numbers, tiled, tiling.window_dims)).astype(
-        g.dtype
-    )
+    """Computes the transpose of ``gather``, as a sum over the windows that hold each input."""
+    tiling = HaloTiling.of(tuple(w.transposed() for w in window_dims), partitioning)
+    tiled = [materialize(tiling.inputs(x)) for x in (upcast(g), *argmax)]
+    numbers = jnp.flip(_number_taps(window_dims))
+    return tiling.restore(
+        sum_over_taps(_mask_unselected, numbers, tiled, tiling.window_dims)
+    ).astype(g.dtype)
 
 
-def extreme_by_lax(
+def extreme_with_lax(
     x: jax.Array,
     *,
     window_dims: WindowDims,
@@ -119,50 +120,50 @@ def extreme_by_lax(
     )
 
 
-def collect_by_lax(
+def sum_with_lax(
     x: jax.Array,
-    *winners: jax.Array,
+    *argmax: jax.Array,
     window_dims: WindowDims,
     partitioning: AutoPartitioning = UNPARTITIONED,
 ) -> jax.Array:
-    if winners:
-        return collect(x, *winners, window_dims=window_dims, partitioning=partitioning)
+    if argmax:
+        return gather(x, *argmax, window_dims=window_dims, partitioning=partitioning)
     return _reduce_window(x, np.zeros((), x.dtype), lax.add, window_dims)
 
 
 def _reduce_window(
-    x: jax.Array, start: np.ndarray, reducer: Any, window_dims: WindowDims
+    x: jax.Array, start: np.ndarray, reducer: Callable[..., jax.Array], window_dims: WindowDims
 ) -> jax.Array:
-    def each(values: list[Any], otherwise: Any) -> list[Any]:
+    def per_dim(values: list[Any], otherwise: Any) -> list[Any]:
         return [*[otherwise] * (x.ndim - 1 - len(window_dims)), *values, otherwise]
 
     return lax.reduce_window(
         x,
         start,
         reducer,
-        each([window_dim.window for window_dim in window_dims], 1),
-        each([window_dim.stride for window_dim in window_dims], 1),
-        each([(window_dim.low, window_dim.high) for window_dim in window_dims], (0, 0)),
-        window_dilation=each([window_dim.dilation for window_dim in window_dims], 1),
+        per_dim([w.window for w in window_dims], 1),
+        per_dim([w.stride for w in window_dims], 1),
+        per_dim([(w.low, w.high) for w in window_dims], (0, 0)),
+        window_dilation=per_dim([w.dilation for w in window_dims], 1),
     )
 
 
-def _suits_xla(window_dims: WindowDims) -> bool:
+def _is_fast_in_xla(window_dims: WindowDims) -> bool:
     """XLA has a fast reduction for windows that tile the input; it wins on large ones."""
     return tap_count(window_dims) > 16 and all(a.stride == a.window == a.span for a in window_dims)
 
 
-def _if_won(number: jax.Array, value: jax.Array, *winners: jax.Array) -> jax.Array:
-    for won in winners:
-        value = lax.select(lax.eq(won, number), value, lax.full_like(value, 0))
+def _mask_unselected(number: jax.Array, value: jax.Array, *argmax: jax.Array) -> jax.Array:
+    for selected in argmax:
+        value = lax.select(lax.eq(selected, number), value, lax.full_like(value, 0))
     return value
 
 
-def _numbers(window_dims: WindowDims) -> jax.Array:
+def _number_taps(window_dims: WindowDims) -> jax.Array:
     numbers = np.arange(tap_count(window_dims)).astype(tap_dtype(window_dims))
-    return jnp.asarray(numbers.reshape(*(window_dim.window for window_dim in window_dims), 1))
+    return jnp.asarray(numbers.reshape(*(w.window for w in window_dims), 1))
 
 
-def _stored(tiled: jax.Array, x: jax.Array) -> jax.Array:
+def _materialize_if_padded(tiled: jax.Array, x: jax.Array) -> jax.Array:
     """Padding fused into the loop over taps would keep it from vectorising."""
     return tiled if tiled is x else materialize(tiled)

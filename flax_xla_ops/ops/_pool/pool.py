@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import Padding, PerDim, parse_padding, parse_per_dim, to_hashable
 from flax_xla_ops._core.shapes import is_static
+from flax_xla_ops._core.types import PyTree
 from flax_xla_ops._core.windows import (
     PADDINGS,
     WindowDim,
@@ -35,20 +35,20 @@ def max_pool(
     *,
     window_dilation: PerDim = None,
     return_indices: bool = False,
-) -> Any:
-    """The largest value in each window.
+) -> PyTree:
+    """Returns the largest value in each window.
 
     As in Flax, a NaN in a window is its result, and the gradient goes to the first of
-    equal values. The backward pass keeps one byte for each output, not the input.
+    equal values. The backward pass saves one byte for each output, not the input.
 
     Args:
         inputs: ``[*batch, *spatial, features]``, of any real or boolean dtype.
         window_shape: The window's size along each spatial dimension.
         strides: The step between windows. The default is 1.
         padding: ``"VALID"``, ``"SAME"``, ``"SAME_LOWER"``, an integer, or for each spatial
-            dimension an integer or ``(low, high)``. Padding never wins.
+            dimension an integer or ``(low, high)``. Padding is never selected.
         window_dilation: The spacing of the window's elements.
-        return_indices: Also return where each result lies, as an int32 index into the
+        return_indices: Also return the position of each result, as an int32 index into the
             flattened spatial dimensions.
 
     Returns:
@@ -75,8 +75,27 @@ def min_pool(
     *,
     window_dilation: PerDim = None,
     return_indices: bool = False,
-) -> Any:
-    """The smallest value in each window. Everything else is as in ``max_pool``."""
+) -> PyTree:
+    """Returns the smallest value in each window.
+
+    NaNs, ties and errors are handled as in ``max_pool``.
+
+    Args:
+        inputs: ``[*batch, *spatial, features]``, of any real or boolean dtype.
+        window_shape: The window's size along each spatial dimension.
+        strides: The step between windows. The default is 1.
+        padding: As in ``max_pool``. Padding is never selected.
+        window_dilation: The spacing of the window's elements.
+        return_indices: Also return the position of each result, as in ``max_pool``.
+
+    Returns:
+        ``[*batch, *out, features]``, or that and the indices.
+
+    Examples:
+        >>> x = jnp.array([1.0, 3.0, 4.0, 2.0]).reshape(1, 4, 1)
+        >>> print(ops.min_pool(x, (2,), (2,)).ravel())
+        [1. 2.]
+    """
     window = to_hashable((window_shape, strides, padding, window_dilation))
     return _extreme_pool(inputs, window, False, return_indices)
 
@@ -90,16 +109,19 @@ def avg_pool(
     *,
     window_dilation: PerDim = None,
 ) -> jax.Array:
-    """The mean of each window, summed in float32 or wider.
+    """Returns the mean of each window, summed in float32 or wider.
 
     Args:
         inputs: ``[*batch, *spatial, features]``. Integers give floats.
-        window_shape: As in ``max_pool``.
-        strides: As in ``max_pool``.
+        window_shape: The window's size along each spatial dimension.
+        strides: The step between windows. The default is 1.
         padding: As in ``max_pool``. It counts as zeros.
         count_include_pad: Divide by the window's size, rather than by how many inputs it
-            holds. If false, narrow floats give float32, as in Flax.
-        window_dilation: As in ``max_pool``.
+            holds. If false, low-precision floats give float32, as in Flax.
+        window_dilation: The spacing of the window's elements.
+
+    Returns:
+        ``[*batch, *out, features]``.
 
     Examples:
         >>> x = jnp.ones((1, 32, 32, 1), jnp.bfloat16)
@@ -111,33 +133,42 @@ def avg_pool(
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def _extreme_pool(x: jax.Array, window: Any, largest: bool, return_indices: bool) -> Any:
+def _extreme_pool(
+    x: jax.Array,
+    window: tuple[PerDim, PerDim, Padding, PerDim],
+    largest: bool,
+    return_indices: bool,
+) -> PyTree:
     if jnp.iscomplexobj(x):
         raise TypeError(f"inputs has dtype {x.dtype}, which has no order. Pool jnp.abs(inputs).")
-    window_dims = _axes(x, *window)
+    window_dims = _parse_window(x, *window)
     y = reduce_window_extreme(x, window_dims, largest)
     if not return_indices:
         return y
-    return y, _flat_indices(window_argmax(x, window_dims, largest, nan_wins=True), window_dims)
+    return y, _taps_to_indices(window_argmax(x, window_dims, largest, nan_wins=True), window_dims)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _avg_pool(x: jax.Array, window: Any, count_include_pad: bool) -> jax.Array:
-    window_dims = _axes(x, *window)
+def _avg_pool(
+    x: jax.Array, window: tuple[PerDim, PerDim, Padding, PerDim], count_include_pad: bool
+) -> jax.Array:
+    window_dims = _parse_window(x, *window)
     inexact = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
-    wide = inexact if inexact.itemsize >= 4 else jnp.dtype("float32")
-    total = reduce_window_sum(x.astype(wide), window_dims)
+    sum_dtype = inexact if inexact.itemsize >= 4 else jnp.dtype("float32")
+    total = reduce_window_sum(x.astype(sum_dtype), window_dims)
     if count_include_pad:
         return (total / tap_count(window_dims)).astype(inexact)
-    # A window's count is the product of its counts along each axis.
-    counts = jnp.ones((1,) * x.ndim, wide)
-    for dim, window_dim in zip(spatial_dims(x, window_dims), window_dims, strict=True):
-        along = pool.collect_by_lax(jnp.ones((window_dim.size, 1), wide), window_dims=(window_dim,))
-        counts *= along.reshape([window_dim.out if d == dim else 1 for d in range(x.ndim)])
+    # A window's count is the product of its counts along each dimension.
+    counts = jnp.ones((1,) * x.ndim, sum_dtype)
+    for dim, w in zip(spatial_dims(x, window_dims), window_dims, strict=True):
+        along = pool.sum_with_lax(jnp.ones((w.size, 1), sum_dtype), window_dims=(w,))
+        counts *= along.reshape([w.out if d == dim else 1 for d in range(x.ndim)])
     return total / counts
 
 
-def _axes(x: jax.Array, window_shape: Any, strides: Any, padding: Any, dilation: Any) -> WindowDims:
+def _parse_window(
+    x: jax.Array, window_shape: PerDim, strides: PerDim, padding: Padding, dilation: PerDim
+) -> WindowDims:
     if not isinstance(window_shape, tuple) or len(window_shape) >= x.ndim:
         raise ValueError(
             f"window_shape is {window_shape!r}, but inputs has shape {x.shape}. Pass a tuple "
@@ -155,41 +186,36 @@ def _axes(x: jax.Array, window_shape: Any, strides: Any, padding: Any, dilation:
 
 
 def canonicalize_pool_dims(window_dims: Iterable[WindowDim]) -> WindowDims:
-    """A lone window has no stride. Calling it a tile makes its gradient one broadcast."""
-    return tuple(
-        replace(window_dim, stride=window_dim.span) if window_dim.out == 1 else window_dim
-        for window_dim in window_dims
-    )
+    """Sets the stride of a single window to its span, so that its gradient is one broadcast."""
+    return tuple(replace(w, stride=w.span) if w.out == 1 else w for w in window_dims)
 
 
 def reduce_window_extreme(x: jax.Array, window_dims: WindowDims, largest: bool) -> jax.Array:
-    run = extreme_p.bind if _is_tunable(x, window_dims) else pool.extreme_by_lax
+    run = extreme_p.bind if _supports_primitives(x, window_dims) else pool.extreme_with_lax
     return run(x, window_dims=window_dims, largest=largest)
 
 
 def reduce_window_sum(x: jax.Array, window_dims: WindowDims) -> jax.Array:
     if all(a.out == 1 and a.low == 0 and a.window == a.span == a.size for a in window_dims):
         return x.sum(spatial_dims(x, window_dims), x.dtype, keepdims=True)
-    run = gather_p.bind if _is_tunable(x, window_dims) else pool.collect_by_lax
+    run = gather_p.bind if _supports_primitives(x, window_dims) else pool.sum_with_lax
     return run(x, window_dims=window_dims)
 
 
-def _is_tunable(x: jax.Array, window_dims: WindowDims) -> bool:
-    return is_static(*(window_dim.size for window_dim in window_dims)) and 0 not in x.shape
+def _supports_primitives(x: jax.Array, window_dims: WindowDims) -> bool:
+    return is_static(*(w.size for w in window_dims)) and 0 not in x.shape
 
 
-def _flat_indices(winners: jax.Array, window_dims: WindowDims) -> jax.Array:
-    offsets = tap_offsets(winners.astype("int32"), window_dims)
-    flat = jnp.zeros_like(winners, "int32")
-    for dim, window_dim, offset in zip(
-        spatial_dims(winners, window_dims), window_dims, offsets, strict=True
-    ):
-        shape = [window_dim.out if d == dim else 1 for d in range(winners.ndim)]
-        start = lax.broadcasted_iota("int32", shape, dim) * window_dim.stride - window_dim.low
-        # Padding wins only a tie with every input, so the nearest input is as good.
+def _taps_to_indices(taps: jax.Array, window_dims: WindowDims) -> jax.Array:
+    offsets = tap_offsets(taps.astype("int32"), window_dims)
+    flat = jnp.zeros_like(taps, "int32")
+    for dim, w, offset in zip(spatial_dims(taps, window_dims), window_dims, offsets, strict=True):
+        shape = [w.out if d == dim else 1 for d in range(taps.ndim)]
+        start = lax.broadcasted_iota("int32", shape, dim) * w.stride - w.low
+        # Padding is selected only if it ties with every input, so the nearest input is as good.
         first, last = (
-            -(start // window_dim.dilation),
-            (window_dim.size - 1 - start) // window_dim.dilation,
+            -(start // w.dilation),
+            (w.size - 1 - start) // w.dilation,
         )
-        flat = flat * window_dim.size + start + jnp.clip(offset, first, last) * window_dim.dilation
+        flat = flat * w.size + start + jnp.clip(offset, first, last) * w.dilation
     return flat

@@ -1,17 +1,19 @@
-"""Attention on one tile, and its derivative, which computes long rows' weights again."""
+"""Attention on one tile, and its derivative, which recomputes the weights of long rows."""
 
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from flax_xla_ops._lowering.portable.attention.tiles import Operands, Places, Tiling
+from flax_xla_ops._core.dtypes import upcast
+from flax_xla_ops._core.types import PyTree
+from flax_xla_ops._lowering.portable.attention.tiles import Operands, Positions, Tiling
 from flax_xla_ops._lowering.portable.fusion import materialize
 
-MASKED = -0.7 * float(np.finfo("float32").max)
+_MASKED = -0.7 * float(np.finfo("float32").max)
 """A hidden key's score, as in JAX."""
 
 Results = tuple[jax.Array, jax.Array, jax.Array]
@@ -21,63 +23,102 @@ Added up, a large score would round the logarithm away.
 """
 
 
+def blockwise_attention(
+    tiling: Tiling, scale: ArrayLike, *operands: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the output and ``logsumexp`` for checked operands of rank 4."""
+    q, k, v, bias, mask, query_lengths, key_lengths = operands
+    (batch, queries, heads, depth), groups = q.shape, k.shape[2]
+
+    def split_heads(x: jax.Array) -> jax.Array:
+        count = 1 if x.shape[1] == 1 else groups
+        return x.reshape(x.shape[0], count, x.shape[1] // count, *x.shape[2:])
+
+    def expand_lengths(lengths: PyTree) -> PyTree:
+        return None if lengths is None else lengths.reshape(batch, 1, 1, 1, 1)
+
+    # Upcast, so that each block's share of a gradient is summed in float32.
+    q, k, v = (split_heads(upcast(x).swapaxes(1, 2)) for x in (q, k, v))
+    bias, mask = jax.tree.map(split_heads, (None if bias is None else bias.astype(q.dtype), mask))
+    y, row_max, log_sum = _attend(
+        tiling, Operands(q * scale, k, v, bias, mask, expand_lengths(key_lengths))
+    )
+    if jax.tree.leaves((bias, mask, key_lengths, tiling.before)):  # a query may see nothing
+        y = jnp.where(row_max == _MASKED, v.mean(-2, keepdims=True), y)
+    if query_lengths is not None:
+        y = jnp.where(jnp.arange(queries)[:, None] < expand_lengths(query_lengths), y, 0)
+    y = y.reshape(batch, heads, queries, depth).swapaxes(1, 2)
+    log_sum = lax.stop_gradient(row_max + log_sum).reshape(batch, heads, queries).swapaxes(1, 2)
+    return y.astype(tiling.dtype), log_sum.astype(tiling.dtype)
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def attend(tiling: Tiling, operands: Operands) -> Results:
-    return tiling.map(partial(_tile, tiling), [operands], None)
+def _attend(tiling: Tiling, operands: Operands) -> Results:
+    return tiling.map(partial(_attend_tile, tiling), [operands], None)
 
 
-def _tile(tiling: Tiling, places: Places, operands: list[Operands], _: None) -> Results:
-    scores = _scores(tiling, places, *operands)
-    highest = lax.stop_gradient(scores).max(-1, keepdims=True)
-    weights = materialize(jnp.exp(scores - highest))
+def _attend_tile(
+    tiling: Tiling, positions: Positions, operands: list[Operands], _: None
+) -> Results:
+    scores = _compute_scores(tiling, positions, *operands)
+    row_max = lax.stop_gradient(scores).max(-1, keepdims=True)
+    weights = materialize(jnp.exp(scores - row_max))
     total = weights.sum(-1, keepdims=True)
-    return _mixed(tiling, weights, operands[0].value) / total, highest, jnp.log(total)
+    return _weight_value_matmul(tiling, weights, operands[0].value) / total, row_max, jnp.log(total)
 
 
-@attend.defjvp
-def _attend_jvp(tiling: Tiling, primals: Any, tangents: Any) -> tuple[Results, Results]:
-    """Its transpose is flash attention's backward pass: five products for each tile."""
-    if tiling.keeps_weights(*primals):
-        whole = Places.of(*primals)
-        return jax.jvp(lambda x: _tile(tiling, whole, [x], None), primals, tangents)
+@_attend.defjvp
+def _attend_jvp(tiling: Tiling, primals: PyTree, tangents: PyTree) -> tuple[Results, Results]:
+    """Its transpose is flash attention's backward pass: five matmuls for each tile."""
+    if tiling.saves_weights(*primals):
+        positions = Positions.of(*primals)
+        return jax.jvp(lambda x: _attend_tile(tiling, positions, [x], None), primals, tangents)
 
     @partial(jax.checkpoint, prevent_cse=False)
-    def tile(places: Places, operands: list[Operands], results: Results) -> Any:
-        (x, dx), (y, highest, log_sum) = operands, results
-        weights = materialize(jnp.exp(_scores(tiling, places, x) - highest - log_sum))
-        dscores = _paired(tiling, dx.query, x.key) + _paired(tiling, x.query, dx.key)
-        moved = weights * (dscores if dx.bias is None else dscores + dx.bias)
-        dlog_sum = moved.sum(-1, keepdims=True)
-        dy = _mixed(tiling, moved, x.value) + _mixed(tiling, weights, dx.value) - dlog_sum * y
+    def tile(
+        positions: Positions, operands: list[Operands], results: Results
+    ) -> tuple[jax.Array, jax.Array]:
+        (x, dx), (y, row_max, log_sum) = operands, results
+        weights = materialize(jnp.exp(_compute_scores(tiling, positions, x) - row_max - log_sum))
+        dscores = _query_key_matmul(tiling, dx.query, x.key) + _query_key_matmul(
+            tiling, x.query, dx.key
+        )
+        dweights = weights * (dscores if dx.bias is None else dscores + dx.bias)
+        dlog_sum = dweights.sum(-1, keepdims=True)
+        dy = (
+            _weight_value_matmul(tiling, dweights, x.value)
+            + _weight_value_matmul(tiling, weights, dx.value)
+            - dlog_sum * y
+        )
         return dy, dlog_sum
 
-    results = attend(tiling, *primals)
+    results = _attend(tiling, *primals)
     dy, dlog_sum = tiling.map(tile, [*primals, Operands(*tangents[0][:4])], results)
     return results, (dy, jnp.zeros_like(results[1]), dlog_sum)  # any offset gives the same weights
 
 
-def _scores(tiling: Tiling, places: Places, x: Operands) -> jax.Array:
-    scores = _paired(tiling, x.query, x.key)
+def _compute_scores(tiling: Tiling, positions: Positions, x: Operands) -> jax.Array:
+    scores = _query_key_matmul(tiling, x.query, x.key)
     if x.bias is not None:
         scores += x.bias
-    seen = [] if x.mask is None else [x.mask]
+    masks = [] if x.mask is None else [x.mask]
     if tiling.before is not None:
-        seen.append(places.keys >= places.queries - tiling.before)
+        masks.append(positions.keys >= positions.queries - tiling.before)
     if tiling.after is not None:
-        seen.append(places.keys <= places.queries + tiling.after)
+        masks.append(positions.keys <= positions.queries + tiling.after)
     if x.key_lengths is not None:
-        seen.append(places.keys < x.key_lengths)
-    return jnp.where(reduce(jnp.logical_and, seen), scores, MASKED) if seen else scores
+        masks.append(positions.keys < x.key_lengths)
+    return jnp.where(reduce(jnp.logical_and, masks), scores, _MASKED) if masks else scores
 
 
-def _paired(tiling: Tiling, query: jax.Array, key: jax.Array) -> jax.Array:
-    return _product("bghqd,bgkd->bghqk", tiling, query, key)
+def _query_key_matmul(tiling: Tiling, query: jax.Array, key: jax.Array) -> jax.Array:
+    return _matmul("bghqd,bgkd->bghqk", tiling, query, key)
 
 
-def _mixed(tiling: Tiling, weights: jax.Array, value: jax.Array) -> jax.Array:
-    return _product("bghqk,bgkd->bghqd", tiling, weights, value)
+def _weight_value_matmul(tiling: Tiling, weights: jax.Array, value: jax.Array) -> jax.Array:
+    return _matmul("bghqk,bgkd->bghqd", tiling, weights, value)
 
 
-def _product(equation: str, tiling: Tiling, a: jax.Array, by_key: jax.Array) -> jax.Array:
-    operands = a.astype(tiling.dtype), by_key[:, :, 0].astype(tiling.dtype)
+def _matmul(equation: str, tiling: Tiling, a: jax.Array, b: jax.Array) -> jax.Array:
+    operands = a.astype(tiling.dtype), b[:, :, 0].astype(tiling.dtype)
     return jnp.einsum(equation, *operands, preferred_element_type=a.dtype)
