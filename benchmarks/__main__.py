@@ -11,23 +11,23 @@ import jax
 
 import flax_xla_ops.nnx
 from benchmarks import functions, interfaces, layers, machine, sharding, steps, transformers
-from benchmarks.timing import Case, Contender, Setting, medians, prepared
+from benchmarks.timing import Case, Contender, Setting, compile_workload, measure_medians
 from flax_xla_ops import keep_freed_memory, spmd
 
 SUITES = {
-    "steps": partial(steps.cases, training=True),
-    "inference": partial(steps.cases, training=False),
-    "transformers": transformers.cases,
-    "layers": partial(layers.cases, backward=True),
-    "forward": partial(layers.cases, backward=False),
-    "interfaces": interfaces.cases,
-    "ops": lambda setting: (Case(*pair) for pair in functions.workloads(setting.seed)),
-    "sharding": lambda setting: (Case(*pair) for pair in sharding.workloads(setting.seed)),
+    "steps": partial(steps.make_cases, training=True),
+    "inference": partial(steps.make_cases, training=False),
+    "transformers": transformers.make_cases,
+    "layers": partial(layers.make_cases, backward=True),
+    "forward": partial(layers.make_cases, backward=False),
+    "interfaces": interfaces.make_cases,
+    "ops": lambda setting: (Case(*pair) for pair in functions.make_workloads(setting.seed)),
+    "sharding": lambda setting: (Case(*pair) for pair in sharding.make_workloads(setting.seed)),
 }
 PEERS = {"stock": "stock", "pytorch": "eager PyTorch", "compiled": "torch.compile"}
 
 
-def parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = options.add_argument
     add("--suite", nargs="+", choices=SUITES, default=["steps"])
@@ -43,9 +43,9 @@ def parser() -> argparse.ArgumentParser:
     return options
 
 
-def contender(peer: str, case: Case, eager: bool) -> Contender | None:
+def make_contender(peer: str, case: Case, eager: bool) -> Contender | None:
     if peer == "stock":
-        return prepared(case.workload, flax.nnx, eager=eager)
+        return compile_workload(case.workload, flax.nnx, eager=eager)
     if case.pytorch is None:
         return None
     pytorch = import_module("benchmarks.pytorch")
@@ -55,12 +55,14 @@ def contender(peer: str, case: Case, eager: bool) -> Contender | None:
 
 def measure(case: Case, options: argparse.Namespace) -> tuple[float, str]:
     """Our speed against the fastest peer's, and a row of the table."""
-    found = {peer: contender(peer, case, options.eager) for peer in options.against}
-    found["ours"] = prepared(case.workload, flax_xla_ops.nnx, eager=options.eager)
-    racing = {name: each for name, each in found.items() if each}
-    seconds = medians([each.run for each in racing.values()], options.seconds)
-    ratios = {name: time / seconds[-1] for name, time in zip(racing, seconds[:-1], strict=False)}
-    in_jax = [racing[name] for name in ("stock", "ours") if name in racing]
+    found = {peer: make_contender(peer, case, options.eager) for peer in options.against}
+    found["ours"] = compile_workload(case.workload, flax_xla_ops.nnx, eager=options.eager)
+    contenders = {name: each for name, each in found.items() if each}
+    seconds = measure_medians([each.run for each in contenders.values()], options.seconds)
+    ratios = {
+        name: time / seconds[-1] for name, time in zip(contenders, seconds[:-1], strict=False)
+    }
+    in_jax = [contenders[name] for name in ("stock", "ours") if name in contenders]
     cells = [
         case.name,
         f"{1e3 * seconds[-1]:.2f}",
@@ -72,7 +74,7 @@ def measure(case: Case, options: argparse.Namespace) -> tuple[float, str]:
 
 
 def main() -> None:
-    options = parser().parse_args()
+    options = make_parser().parse_args()
     if options.keep_memory:
         keep_freed_memory()
     jax.config.update("jax_num_cpu_devices", options.devices)

@@ -13,7 +13,7 @@ from flax.training.train_state import TrainState
 
 import flax_xla_ops.nnx
 from benchmarks.networks import CLASSES, Network
-from benchmarks.timing import medians
+from benchmarks.timing import measure_medians
 from flax_xla_ops import accelerate, ops
 
 Step = Callable[[], Any]
@@ -30,7 +30,7 @@ def cross_entropy(logits: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def images_for(network: Network) -> jax.Array:
+def make_images(network: Network) -> jax.Array:
     return jax.random.normal(jax.random.key(0), (network.batch, *network.image, 3))
 
 
@@ -45,7 +45,7 @@ def nnx_step(network: Network, ours: bool, wrap: Callable[..., Any]) -> Step:
         optimizer.update(model, grads)
         return loss
 
-    return partial(wrap(step), model, optimizer, images_for(network))
+    return partial(wrap(step), model, optimizer, make_images(network))
 
 
 class Separable(linen.Module):
@@ -59,21 +59,21 @@ class Separable(linen.Module):
         pools: Any = ops if self.ours else linen
         hook = ops.conv_general_dilated if self.ours else None
 
-        def normed(x: jax.Array, features: int, size: int, groups: int = 1) -> jax.Array:
+        def conv_norm(x: jax.Array, features: int, size: int, groups: int = 1) -> jax.Array:
             conv = linen.Conv(
                 features, (size, size), feature_group_count=groups, conv_general_dilated=hook
             )
             return linen.relu(linen.BatchNorm(use_running_average=False)(conv(x)))
 
-        x = pools.max_pool(normed(x, self.width, 3), (3, 3), (2, 2), "SAME")
+        x = pools.max_pool(conv_norm(x, self.width, 3), (3, 3), (2, 2), "SAME")
         for stage, pool in enumerate((pools.avg_pool, pools.max_pool, pools.avg_pool), 1):
-            x = normed(normed(x, x.shape[-1], 3, x.shape[-1]), self.width << stage, 1)
+            x = conv_norm(conv_norm(x, x.shape[-1], 3, x.shape[-1]), self.width << stage, 1)
             x = linen.Dropout(0.1, deterministic=False)(pool(x, (2, 2), (2, 2)))
         return linen.Dense(CLASSES)(x.mean((1, 2)))
 
 
 def linen_step(network: Network, ours: bool, wrap: Callable[..., Any]) -> Step:
-    model, images = Separable(network.width, ours), images_for(network)
+    model, images = Separable(network.width, ours), make_images(network)
     variables = jax.jit(model.init)(jax.random.key(0), images[:1])
     state = TrainState.create(apply_fn=model.apply, params=variables["params"], tx=optax.adam(1e-3))
     carried = [state, variables["batch_stats"]]
@@ -97,7 +97,7 @@ def linen_step(network: Network, ours: bool, wrap: Callable[..., Any]) -> Step:
     return run
 
 
-def cases(seed: int) -> Iterator[tuple[str, Callable[..., Step]]]:
+def make_cases(seed: int) -> Iterator[tuple[str, Callable[..., Step]]]:
     for family in _FAMILIES:
         network = Network.draw(family, seed)
         yield f"NNX {network}", partial(nnx_step, network)
@@ -116,12 +116,12 @@ def main() -> None:
     print(f"JAX {jax.__version__}, seed {options.seed}. Stock BatchNorm throughout.\n")
     print("| step | stock, ms | accelerated, ms | our layers, ms | speed-up | against our layers |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
-    for name, build in cases(options.seed):
+    for name, build in make_cases(options.seed):
         if options.only not in name:
             continue
         steps = [build(False, lambda f: f), build(False, accelerate), build(True, lambda f: f)]
         runs = [lambda step=step: jax.block_until_ready(step()) for step in steps]
-        stock, fast, ours = (1e3 * seconds for seconds in medians(runs, options.seconds))
+        stock, fast, ours = (1e3 * seconds for seconds in measure_medians(runs, options.seconds))
         print(
             f"| {name} | {stock:.1f} | {fast:.1f} | {ours:.1f} "
             f"| {stock / fast:.2f}x | {fast / ours - 1:+.0%} |",

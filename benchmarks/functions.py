@@ -27,13 +27,17 @@ def gradient(f: Function) -> Function:
     return jax.value_and_grad(lambda *args: (f(*args) ** 2).sum())
 
 
-def beside(stock: Function, ours: Function, make: Callable[[], tuple[Any, ...]]) -> Workload:
+def compare_functions(
+    stock: Function, ours: Function, make: Callable[[], tuple[Any, ...]]
+) -> Workload:
     return lambda library: (stock if library is flax.nnx else ours, make())
 
 
-def twins(f: Function, *shapes: tuple[int, ...], stock: ModuleType = lax, **dtype: Any) -> Workload:
+def compare_libraries(
+    f: Function, *shapes: tuple[int, ...], stock: ModuleType = lax, **dtype: Any
+) -> Workload:
     """``f(library, *arrays)`` with stock's functions and with ours."""
-    return beside(
+    return compare_functions(
         partial(f, stock), partial(f, ops), lambda: tuple(normal(*s, **dtype) for s in shapes)
     )
 
@@ -62,7 +66,7 @@ def dense_loop(library: ModuleType, w: jax.Array, x: jax.Array, steps: int = 100
     return gradient(run)(w)
 
 
-def pooled(reducer: Function, start: float, window: tuple[int, ...]) -> Function:
+def make_pool(reducer: Function, start: float, window: tuple[int, ...]) -> Function:
     return lambda m, x: m.reduce_window(x, start, reducer, window, [1] * x.ndim, "SAME")
 
 
@@ -82,52 +86,58 @@ def scatter_mul(library: ModuleType, x: jax.Array) -> jax.Array:
     return library.scatter_mul(x, places, x, ELEMENTS)
 
 
-def workloads(seed: int) -> Iterator[tuple[str, Workload]]:
+def make_workloads(seed: int) -> Iterator[tuple[str, Workload]]:
     pick = random.Random(seed).choice
     for rows in 250, 1024, 4000:
-        yield f"gradient of {rows} row updates", twins(row_updates, (rows, 2048))
+        yield f"gradient of {rows} row updates", compare_libraries(row_updates, (rows, 2048))
     for batch in 1, 32:
-        yield f"gradient of 1000 steps, batch {batch}", twins(dense_loop, (256, 256), (batch, 256))
+        yield (
+            f"gradient of 1000 steps, batch {batch}",
+            compare_libraries(dense_loop, (256, 256), (batch, 256)),
+        )
 
     long, rows = (pick((100_000, 300_000)),), (pick((64, 256)), pick((1000, 4096)))
     for shape in (1_000_000,), long, rows, (pick((10_000, 30_000)), 8):
-        yield f"sort {shape}", twins(lambda m, x: m.sort(x), shape)
-    yield f"sort_key_val {rows}", twins(lambda m, x: m.sort_key_val(x, -x), rows)
-    yield f"gradient of sort {rows}", twins(with_gradient(lambda m, x: m.sort(x)), rows)
+        yield f"sort {shape}", compare_libraries(lambda m, x: m.sort(x), shape)
+    yield f"sort_key_val {rows}", compare_libraries(lambda m, x: m.sort_key_val(x, -x), rows)
+    yield f"gradient of sort {rows}", compare_libraries(with_gradient(lambda m, x: m.sort(x)), rows)
     for k, dtype in (8, "float32"), (8, "bfloat16"), (500, "float32"):
         yield (
             f"top {k} of {dtype} {rows}",
-            twins(lambda m, x, k=k: m.top_k(x, k), rows, dtype=dtype),
+            compare_libraries(lambda m, x, k=k: m.top_k(x, k), rows, dtype=dtype),
         )
-    yield f"xla_sort {long}", beside(lax.sort, xla.xla_sort, lambda: (normal(*long),))
+    yield f"xla_sort {long}", compare_functions(lax.sort, xla.xla_sort, lambda: (normal(*long),))
     by_comparator = partial(ops.sort_with, comparator=lambda a, b: abs(a) < abs(b))
     for shape in long, rows:
-        by_key = beside(
+        by_key = compare_functions(
             lambda xs: lax.sort((abs(*xs), *xs))[1], by_comparator, lambda s=shape: ([normal(*s)],)
         )
         yield f"sort by a comparator {shape}", by_key
 
-    yield f"argmax by reduce {rows}", twins(argmax, rows)
+    yield f"argmax by reduce {rows}", compare_libraries(argmax, rows)
     log_sum = with_gradient(lambda m, x: m.reduce(x, -jnp.inf, jnp.logaddexp, (1,)))
-    yield f"gradient of a logaddexp reduce {rows}", twins(log_sum, rows)
+    yield f"gradient of a logaddexp reduce {rows}", compare_libraries(log_sum, rows)
     image = (8, pick((48, 56)), pick((48, 56)), pick((32, 64)))
-    maximum = with_gradient(pooled(lax.max, -jnp.inf, (1, 3, 3, 1)))
-    yield f"gradient of a max window {image}", twins(maximum, image)
+    maximum = with_gradient(make_pool(lax.max, -jnp.inf, (1, 3, 3, 1)))
+    yield f"gradient of a max window {image}", compare_libraries(maximum, image)
     yield (
         f"gradient of a sum window {rows}",
-        twins(with_gradient(pooled(lax.add, 0.0, (1, 9))), rows),
+        compare_libraries(with_gradient(make_pool(lax.add, 0.0, (1, 9))), rows),
     )
-    yield f"product window {image}", twins(pooled(lax.mul, 1.0, (1, 3, 3, 1)), image)
-    yield f"scatter_mul {long}", twins(scatter_mul, long)
+    yield f"product window {image}", compare_libraries(make_pool(lax.mul, 1.0, (1, 3, 3, 1)), image)
+    yield f"scatter_mul {long}", compare_libraries(scatter_mul, long)
 
     for side in 4, pick((6, 8, 12)):
         stack = (pick((5000, 20_000)), side, side)
         product = with_gradient(lambda m, a: m.einsum("bij,bjk->bik", a, a))
-        yield f"gradient of a batched einsum {stack}", twins(product, stack, stock=jnp)
+        yield f"gradient of a batched einsum {stack}", compare_libraries(product, stack, stock=jnp)
 
     matrices = (pick((4, 16)), *[pick((64, 128))] * 2)
     for name, f in (
         ("eigh", lambda m, a: m.eigh(a)[1][:, 0]),
         ("svd", lambda m, a: m.svd(a)[0][:, 0]),
     ):
-        yield f"gradient of {name} {matrices}", twins(with_gradient(f), matrices, stock=jnp.linalg)
+        yield (
+            f"gradient of {name} {matrices}",
+            compare_libraries(with_gradient(f), matrices, stock=jnp.linalg),
+        )

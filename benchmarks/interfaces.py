@@ -18,17 +18,19 @@ from flax_xla_ops import accelerate, linen, ops, xla_conv_v2
 NHWC = ("NHWC", "HWIO", "NHWC")
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def make_cases(setting: Setting) -> Iterator[Case]:
     pick = random.Random(setting.seed).choice
     small, large = (1, 8, 8, 16), (setting.batch or 16, *[pick((28, 40))] * 2, pick((64, 96)))
     for shape in small, large:
         for kind, groups in ("dense", 1), ("depthwise", shape[-1]):
             for name, make in INTERFACES.items():
-                workload = partial(_both_passes, make, shape, groups, setting.dtype)
+                workload = partial(_forward_and_backward, make, shape, groups, setting.dtype)
                 yield Case(f"{name}, {kind} {shape}", workload)
 
 
-def _both_passes(make: Any, shape: Any, groups: int, dtype: str, library: ModuleType) -> Any:
+def _forward_and_backward(
+    make: Any, shape: Any, groups: int, dtype: str, library: ModuleType
+) -> Any:
     convolve = make(library is not flax.nnx, shape[-1], groups)
 
     def run(*arrays: jax.Array) -> Any:

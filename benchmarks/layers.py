@@ -50,7 +50,7 @@ def pool(name: str, window: int, stride: int, padding: str = "VALID") -> MakeLay
     return make
 
 
-def drawn(seed: int) -> Iterator[tuple[str, tuple[int, ...], MakeLayer]]:
+def draw_layers(seed: int) -> Iterator[tuple[str, tuple[int, ...], MakeLayer]]:
     pick = random.Random(seed).choice
 
     def image(sides: tuple[int, ...], features: tuple[int, ...]) -> tuple[int, ...]:
@@ -96,21 +96,27 @@ def drawn(seed: int) -> Iterator[tuple[str, tuple[int, ...], MakeLayer]]:
     yield "batch norm", large(), lambda nn, n, dtype: nn.BatchNorm(n, dtype=dtype, rngs=nnx.Rngs(0))
 
 
-def cases(setting: Setting, *, backward: bool) -> Iterator[Case]:
-    for name, (batch, *rest), make in drawn(setting.seed):
+def make_cases(setting: Setting, *, backward: bool) -> Iterator[Case]:
+    for name, (batch, *rest), make in draw_layers(setting.seed):
         given = make, (setting.batch or batch, *rest), setting.dtype, backward
-        yield Case(f"{name} {given[1]}", partial(_in_jax, *given), partial(_in_pytorch, *given))
+        yield Case(
+            f"{name} {given[1]}",
+            partial(_make_jax_workload, *given),
+            partial(_make_pytorch_workload, *given),
+        )
 
 
-def _in_pytorch(
+def _make_pytorch_workload(
     make: MakeLayer, shape: Any, dtype: str, backward: bool, pytorch: Any, wrap: Any
 ) -> Any:
-    run = pytorch.both_passes if backward else pytorch.inference
+    run = pytorch.forward_and_backward if backward else pytorch.inference
     x = pytorch.images(shape).to(getattr(pytorch.torch, dtype))
     return run(make(pytorch, shape[-1], dtype), x, dtype, wrap)
 
 
-def _in_jax(make: MakeLayer, shape: Any, dtype: str, backward: bool, library: ModuleType) -> Any:
+def _make_jax_workload(
+    make: MakeLayer, shape: Any, dtype: str, backward: bool, library: ModuleType
+) -> Any:
     layer = make(library, shape[-1], dtype)
     (layer.train if backward else layer.eval)()
     graph, params, rest = nnx.split(layer, nnx.Param, ...)

@@ -43,7 +43,7 @@ class Builder:
     def conv(self, inputs: int, outputs: int, size: int, stride: int = 1, **options: Any) -> Layer:
         return self.nn.Conv(inputs, outputs, (size, size), stride, **self.shared, **options)
 
-    def normed(
+    def conv_norm(
         self, inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
     ) -> list[Layer]:
         conv = self.conv(inputs, outputs, size, stride, feature_group_count=groups, use_bias=False)
@@ -65,11 +65,15 @@ class Builder:
 
 
 def mobilenet(b: Builder) -> list[Layer]:
-    layers = [*b.normed(3, b.width, 3, 2), b.nn.relu6]
+    layers = [*b.conv_norm(3, b.width, 3, 2), b.nn.relu6]
     for inputs, outputs, stride in b.stages(4):
         wide = 4 * inputs
-        body = [*b.normed(inputs, wide, 1), b.nn.relu6]
-        body += [*b.normed(wide, wide, 3, stride, wide), b.nn.relu6, *b.normed(wide, outputs, 1)]
+        body = [*b.conv_norm(inputs, wide, 1), b.nn.relu6]
+        body += [
+            *b.conv_norm(wide, wide, 3, stride, wide),
+            b.nn.relu6,
+            *b.conv_norm(wide, outputs, 1),
+        ]
         layers += [b.residual(body, [])] if stride == 1 else body
     return layers + b.head(outputs)
 
@@ -87,19 +91,19 @@ def convnext(b: Builder, window: int = 7) -> list[Layer]:
 
 def resnet(b: Builder, groups: int = 1) -> list[Layer]:
     pool = partial(b.nn.max_pool, window_shape=(3, 3), strides=(2, 2), padding="SAME")
-    layers = [*b.normed(3, b.width, 7, 2), b.nn.relu, pool]
+    layers = [*b.conv_norm(3, b.width, 7, 2), b.nn.relu, pool]
     for inputs, outputs, stride in b.stages(3):
         if groups == 1:
             body = [
-                *b.normed(inputs, outputs, 3, stride),
+                *b.conv_norm(inputs, outputs, 3, stride),
                 b.nn.relu,
-                *b.normed(outputs, outputs, 3),
+                *b.conv_norm(outputs, outputs, 3),
             ]
         else:
-            body = [*b.normed(inputs, outputs, 1), b.nn.relu]
-            body += [*b.normed(outputs, outputs, 3, stride, groups), b.nn.relu]
-            body += b.normed(outputs, outputs, 1)
-        shortcut = b.normed(inputs, outputs, 1, stride) if stride > 1 else []
+            body = [*b.conv_norm(inputs, outputs, 1), b.nn.relu]
+            body += [*b.conv_norm(outputs, outputs, 3, stride, groups), b.nn.relu]
+            body += b.conv_norm(outputs, outputs, 1)
+        shortcut = b.conv_norm(inputs, outputs, 1, stride) if stride > 1 else []
         layers += [b.residual(body, shortcut), b.nn.relu]
     return layers + b.head(outputs)
 
@@ -108,7 +112,7 @@ def encoder_decoder(b: Builder) -> list[Layer]:
     widths = [b.width << level for level in range(3)]
     down, up = [], []
     for inputs, outputs in zip([3, *widths], widths, strict=False):
-        down += [*b.normed(inputs, outputs, 3, 2), b.nn.relu]
+        down += [*b.conv_norm(inputs, outputs, 3, 2), b.nn.relu]
         upsample = b.nn.ConvTranspose(outputs, max(inputs, 16), (4, 4), (2, 2), **b.shared)
         up = [upsample, b.nn.relu, *up]
     return [*down, *up, b.conv(16, CLASSES, 1)]

@@ -142,7 +142,9 @@ def training(model: nn.Module, x: torch.Tensor, dtype: str, wrap: Wrap) -> Calla
     return step
 
 
-def both_passes(model: nn.Module, x: torch.Tensor, dtype: str, wrap: Wrap) -> Callable[[], Any]:
+def forward_and_backward(
+    model: nn.Module, x: torch.Tensor, dtype: str, wrap: Wrap
+) -> Callable[[], Any]:
     forward = wrap(_forward(model, x.requires_grad_(), dtype))
 
     def step() -> None:

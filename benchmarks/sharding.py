@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import P, lax
 
-from benchmarks.functions import beside, normal
+from benchmarks.functions import compare_functions, normal
 from benchmarks.timing import Workload
 from flax_xla_ops import nnx, ops, spmd
 
@@ -38,18 +38,18 @@ def mlp_of_layers(x: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:
     return layer(nnx.RowParallelLinear, down)(jnp.tanh(layer(nnx.ColumnParallelLinear, up)(x)))
 
 
-def normalised(x: jax.Array, kernel: jax.Array, norm: Callable[..., Any]) -> jax.Array:
+def linear_norm_relu(x: jax.Array, kernel: jax.Array, norm: Callable[..., Any]) -> jax.Array:
     return jax.nn.relu(norm(x @ kernel))
 
 
 def norm_by_hand(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    local = partial(normalised, norm=lambda y: ops.batch_norm(y, axis_name=AXIS)[0])
+    local = partial(linear_norm_relu, norm=lambda y: ops.batch_norm(y, axis_name=AXIS)[0])
     return jax.shard_map(local, in_specs=(ROWS, P()), out_specs=ROWS)(x, kernel)
 
 
 def norm_per_shard(x: jax.Array, kernel: jax.Array) -> jax.Array:
     norm = nnx.BatchNorm(kernel.shape[1], use_scale=False, use_bias=False, rngs=nnx.Rngs(0))
-    return nnx.PerShard(normalised, (ROWS, P()), ROWS)(x, kernel, norm=norm)
+    return nnx.PerShard(linear_norm_relu, (ROWS, P()), ROWS)(x, kernel, norm=norm)
 
 
 def stencil(extended: jax.Array) -> jax.Array:
@@ -116,10 +116,10 @@ def pair(by_hand: Any, ours: Any, *arrays: tuple[tuple[int, ...], P]) -> Workloa
     def arguments() -> tuple[jax.Array, ...]:
         return tuple(spmd.shard(normal(*shape) / 16, spec) for shape, spec in arrays)
 
-    return beside(step(by_hand), step(ours), arguments)
+    return compare_functions(step(by_hand), step(ours), arguments)
 
 
-def workloads(seed: int) -> Iterator[tuple[str, Workload]]:
+def make_workloads(seed: int) -> Iterator[tuple[str, Workload]]:
     if jax.sharding.get_abstract_mesh().empty:
         print("| needs --devices 2 or 4 |")
         return

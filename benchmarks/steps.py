@@ -15,12 +15,16 @@ from benchmarks.timing import Case, Setting
 from flax_xla_ops import spmd
 
 
-def cases(setting: Setting, *, training: bool) -> Iterator[Case]:
+def make_cases(setting: Setting, *, training: bool) -> Iterator[Case]:
     networks = [Network.draw(family, setting.seed) for family in FAMILIES]
     wide = replace(Network.draw("mobilenet", setting.seed), batch=4, image=(32, 1024))
-    for drawn in (*networks, wide):
-        given = replace(drawn, batch=setting.batch or drawn.batch), setting.dtype, training
-        yield Case(str(given[0]), partial(_in_jax, *given), partial(_in_pytorch, *given))
+    for network in (*networks, wide):
+        given = replace(network, batch=setting.batch or network.batch), setting.dtype, training
+        yield Case(
+            str(given[0]),
+            partial(_make_jax_workload, *given),
+            partial(_make_pytorch_workload, *given),
+        )
 
 
 def training_step(model: nnx.Module, loss_of: Callable[..., Any], *batch: Any) -> tuple[Any, Any]:
@@ -40,7 +44,9 @@ def training_step(model: nnx.Module, loss_of: Callable[..., Any], *batch: Any) -
     return step, (*spmd.shard((params, rest, optimizer.init(params)), jax.P()), batch)
 
 
-def _in_jax(network: Network, dtype: str, training: bool, library: ModuleType) -> tuple[Any, Any]:
+def _make_jax_workload(
+    network: Network, dtype: str, training: bool, library: ModuleType
+) -> tuple[Any, Any]:
     model, shape = network.build(library, dtype), (network.batch, *network.image, 3)
     images = spmd.shard(jax.random.normal(jax.random.key(0), shape), jax.P("data"))
     if not training:
@@ -56,7 +62,9 @@ def _in_jax(network: Network, dtype: str, training: bool, library: ModuleType) -
     return training_step(model, loss, images, labels)
 
 
-def _in_pytorch(network: Network, dtype: str, training: bool, pytorch: Any, wrap: Any) -> Any:
+def _make_pytorch_workload(
+    network: Network, dtype: str, training: bool, pytorch: Any, wrap: Any
+) -> Any:
     images = pytorch.images((network.batch, *network.image, 3))
     run = pytorch.training if training else pytorch.inference
     return run(network.build(pytorch), images, dtype, wrap)

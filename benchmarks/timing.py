@@ -12,7 +12,7 @@ import jax
 Workload = Callable[[ModuleType], tuple[Callable[..., Any], tuple[Any, ...]]]
 """Given a library of layers, returns a function and its arguments."""
 
-_LEAST_ROUNDS = 3
+_MIN_ROUNDS = 3
 _TURNS = 12
 """In all. Within a turn, all calls but the first find the caches warm, as in a training loop."""
 
@@ -42,7 +42,7 @@ class Contender:
     temporary_bytes: int = 0
 
 
-def prepared(workload: Workload, library: ModuleType, *, eager: bool) -> Contender:
+def compile_workload(workload: Workload, library: ModuleType, *, eager: bool) -> Contender:
     """Compiles the workload. If its function ``carries`` some arguments, they are donated."""
     function, arguments = workload(library)
     jax.block_until_ready(arguments)
@@ -63,13 +63,13 @@ def prepared(workload: Workload, library: ModuleType, *, eager: bool) -> Contend
     return Contender(run, seconds, temporaries)
 
 
-def medians(runs: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
+def measure_medians(runs: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
     """Each one's median time, from taking turns over ``seconds``."""
     for run in [*runs] * 2:
         run()
     samples: list[list[float]] = [[] for _ in runs]
     deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
+    while rounds < _MIN_ROUNDS or time.perf_counter() < deadline:
         # Whichever follows another finds cold caches and its spinning threads, so the order varies.
         for run, times in list(zip(runs, samples, strict=True))[:: -1 if rounds % 2 else 1]:
             turn = start = time.perf_counter()

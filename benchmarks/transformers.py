@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.functions import beside, normal, twins
+from benchmarks.functions import compare_functions, compare_libraries, normal
 from benchmarks.steps import training_step
 from benchmarks.timing import Case, Setting
 from flax_xla_ops import nnx, ops, spmd
@@ -20,7 +20,7 @@ from flax_xla_ops.models import GPT
 VOCABULARY, CONTEXT = 50_000, 1024
 
 
-def cases(setting: Setting) -> Iterator[Case]:
+def make_cases(setting: Setting) -> Iterator[Case]:
     pick, dtype = random.Random(setting.seed).choice, setting.dtype
     width, batch = pick((192, 256, 384)), setting.batch or pick((2, 4))
     sizes = {"width": width, "depth": pick((2, 4)), "heads": width // pick((32, 64))}
@@ -35,8 +35,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         (pick((2048, 3000)), {"is_causal": True, "local_window_size": 128}),
     ]:
         shape = (max(1, 4096 // tokens), tokens, heads, pick((32, 64)))
-        run = partial(_both_passes, "dot_product_attention", options)
-        workload = twins(run, *[shape] * 3, stock=jax.nn, dtype=dtype)
+        run = partial(_forward_and_backward, "dot_product_attention", options)
+        workload = compare_libraries(run, *[shape] * 3, stock=jax.nn, dtype=dtype)
         yield Case(f"attention {shape}, {', '.join(options) or 'full'}", workload)
 
     for rows, classes in (64, 1000), (2048, VOCABULARY):
@@ -48,7 +48,9 @@ def cases(setting: Setting) -> Iterator[Case]:
 
     shapes = (pick((1024, 2048)), side := pick((1024, 1536))), (side, pick((1024, 2048)))
     products = (partial(_product, quantize) for quantize in (None, "int8"))
-    yield Case(f"int8 einsum {shapes}", beside(*products, lambda: [normal(*s) for s in shapes]))
+    yield Case(
+        f"int8 einsum {shapes}", compare_functions(*products, lambda: [normal(*s) for s in shapes])
+    )
     for length in 256, 4096, 65_536:
         yield Case(f"cache write at length {length}", partial(_cache_write, length, dtype))
 
@@ -64,7 +66,9 @@ def _gpt_in_pytorch(sizes: dict[str, int], batch: int, dtype: str, pytorch: Any,
     return pytorch.training(pytorch.GPT(VOCABULARY, CONTEXT, **sizes), tokens, dtype, wrap)
 
 
-def _both_passes(name: str, options: dict[str, Any], library: ModuleType, *arrays: Any) -> Any:
+def _forward_and_backward(
+    name: str, options: dict[str, Any], library: ModuleType, *arrays: Any
+) -> Any:
     y, pull_back = jax.vjp(partial(getattr(library, name), **options), *arrays)
     return y, pull_back(y)
 
@@ -84,7 +88,7 @@ def _loss(rows: int, width: int, classes: int, reduction: str) -> Any:
     def arrays() -> Any:
         return normal(rows, width), normal(width, classes) / width, jnp.arange(rows) % classes
 
-    return beside(*(jax.value_and_grad(f, (0, 1)) for f in (stock, ours)), arrays)
+    return compare_functions(*(jax.value_and_grad(f, (0, 1)) for f in (stock, ours)), arrays)
 
 
 def _cache_write(length: int, dtype: str, library: ModuleType) -> Any:
