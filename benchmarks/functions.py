@@ -23,7 +23,7 @@ def normal(*shape: int, dtype: Any = "float32") -> jax.Array:
 
 
 def gradient(f: Function) -> Function:
-    """The value, and its gradient by the first argument."""
+    """Returns a function that gives a loss on ``f``, and its first argument's gradient."""
     return jax.value_and_grad(lambda *args: (f(*args) ** 2).sum())
 
 
@@ -36,7 +36,7 @@ def compare_functions(
 def compare_libraries(
     f: Function, *shapes: tuple[int, ...], stock: ModuleType = lax, **dtype: Any
 ) -> Workload:
-    """``f(library, *arrays)`` with stock's functions and with ours."""
+    """Compares ``f(library, *arrays)`` with stock's functions and with ours."""
     return compare_functions(
         partial(f, stock), partial(f, ops), lambda: tuple(normal(*s, **dtype) for s in shapes)
     )

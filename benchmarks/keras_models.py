@@ -20,11 +20,11 @@ from flax_xla_ops.keras import accelerate
 MODELS = ("MobileNetV2", "EfficientNetB0", "ConvNeXtTiny")
 BATCH, PIXELS, CLASSES = 8, 96, 10
 TOLERANCE = 1e-3
-"""Of the largest logit. Rounding grows through dozens of normalisations of a small batch."""
+"""Relative to the largest logit. Rounding grows through dozens of normalisations of a small batch."""
 
 
 def largest_difference(stock: Any, ours: Any, images: np.ndarray) -> float:
-    """In training mode too, since fresh moving statistics leave the logits near zero."""
+    """Checks training mode too, since fresh moving statistics leave the logits near zero."""
     differences = []
     for training in False, True:
         want, got = (_logits(model, images, training) for model in (stock, ours))
@@ -43,7 +43,7 @@ def _variables(model: Any) -> tuple[Any, Any]:
 
 
 def measure(name: str, rounds: int) -> str:
-    """One row of the table."""
+    """Returns one row of the table."""
     keras.utils.set_random_seed(0)
     stock = getattr(keras.applications, name)(
         weights=None, input_shape=(PIXELS, PIXELS, 3), classes=CLASSES, classifier_activation=None

@@ -21,7 +21,7 @@ def describe() -> str:
     return (
         f"JAX {jax.__version__}, Flax {flax.__version__}, {jax.device_count()} x "
         f"{jax.default_backend()} on {os.cpu_count()} {platform.machine()} cores.\n"
-        f"Matrix products, in 10^9 operations a second: {rates}. Memory: {_measure_memory():.0f} GB/s."
+        f"Matmuls, in 10^9 operations a second: {rates}. Memory: {_measure_memory():.0f} GB/s."
     )
 
 

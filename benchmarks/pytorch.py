@@ -118,7 +118,7 @@ Wrap = Callable[[Any], Any]
 
 
 def images(shape: tuple[int, ...]) -> torch.Tensor:
-    """Of a channels-last ``shape``."""
+    """Returns random images of a channels-last ``shape``."""
     return torch.randn(shape, device=DEVICE).movedim(-1, 1)
 
 

@@ -108,7 +108,7 @@ def pipeline_by_hand(kernels: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def pair(by_hand: Any, ours: Any, *arrays: tuple[tuple[int, ...], P]) -> Workload:
-    """Forward and backward, by every argument."""
+    """Runs the forward pass, and the gradient with respect to every argument."""
 
     def step(f: Any) -> Any:
         return jax.value_and_grad(lambda *args: (f(*args) ** 2).sum(), range(len(arrays)))

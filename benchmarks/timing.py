@@ -14,7 +14,7 @@ Workload = Callable[[ModuleType], tuple[Callable[..., Any], tuple[Any, ...]]]
 
 _MIN_ROUNDS = 3
 _TURNS = 12
-"""In all. Within a turn, all calls but the first find the caches warm, as in a training loop."""
+"""Turns in all. In each, every call but the first finds the caches warm, as in a training loop."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def compile_workload(workload: Workload, library: ModuleType, *, eager: bool) ->
 
 
 def measure_medians(runs: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
-    """Each one's median time, from taking turns over ``seconds``."""
+    """Returns each run's median time, as they take turns over ``seconds``."""
     for run in [*runs] * 2:
         run()
     samples: list[list[float]] = [[] for _ in runs]

@@ -17,7 +17,7 @@ ROWS = jax.P("data")
 
 class Network(nnx.Module):
     def __init__(self, channels: int, classes: int, rngs: nnx.Rngs) -> None:
-        # Between the conversions, statistics are the whole batch's and masks differ by device.
+        # Between the conversions, statistics are the global batch's and masks differ by device.
         self.body = nnx.Sequential(
             nnx.FullToShard(ROWS),
             nnx.Conv(channels, 32, (3, 3), 2, rngs=rngs),
