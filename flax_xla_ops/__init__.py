@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from flax_xla_ops.rewrite import accelerate as accelerate
     from flax_xla_ops.xla import *  # noqa: F403
 else:
-    # Names load when first used, so that the command line answers without waiting for JAX.
+    # Import lazily, so that the command line can answer without waiting for JAX to load.
     def __getattr__(name: str) -> Any:
         if name in ("ops", "spmd", "xla"):
             return import_module(f"{__name__}.{name}")

@@ -1,4 +1,4 @@
-"""``keep_freed_memory``."""
+"""Tunes the C library's memory allocator for repeated steps on the CPU."""
 
 import ctypes
 import platform
@@ -8,18 +8,28 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def keep_freed_memory() -> bool:
-    """Tells glibc's ``malloc`` to reuse large buffers, which speeds up steps on the CPU.
+    """Makes glibc's ``malloc`` reuse large buffers, which speeds up steps on the CPU.
 
     By default glibc returns each large buffer to the system, so every step pays a page
     fault for every 4 KB of its temporaries. After this call the process keeps its peak
     memory instead. It affects the whole process; call it before JAX first computes.
 
     Returns:
-        False, having done nothing, where the C library is not glibc.
+        Whether the settings took effect. Where the C library is not glibc, it does nothing
+        and returns ``False``.
+
+    Examples:
+        Call it first thing in a script. On Linux with glibc:
+
+        >>> keep_freed_memory()  # doctest: +SKIP
+        True
     """
     if platform.libc_ver()[0] != "glibc":
         return False
     mallopt = ctypes.CDLL(None).mallopt
-    # Arenas other than the first cannot grow past 64 MB, and map larger buffers anyway.
-    settings = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+    settings = {
+        _M_ARENA_MAX: 1,  # other arenas cannot grow past 64 MB, and mmap larger buffers anyway
+        _M_MMAP_MAX: 0,  # take large buffers from the heap
+        _M_TRIM_THRESHOLD: -1,  # never shrink the heap
+    }
     return all(mallopt(*setting) for setting in settings.items())

@@ -1,4 +1,8 @@
-"""Checks on static arguments, with errors that name the argument and the fix."""
+"""Validates static arguments, with errors that name the argument, its value and the fix.
+
+``parse_*`` functions return the value in a canonical form; ``check_*`` functions only raise.
+Their ``name`` is the argument's name, as the error should give it.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -9,26 +13,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 IntPairs: TypeAlias = tuple[tuple[int, int], ...]
+"""A ``(low, high)`` pair for each dimension."""
+
 PerDim: TypeAlias = int | Sequence[int] | None
-"""What ``parse_per_dim`` takes."""
+"""One integer for all spatial dimensions, or one for each. See ``parse_per_dim``."""
+
 Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
-"""What ``parse_padding`` takes."""
-
-
-def to_hashable(value: Any) -> Any:
-    """Turns nested lists and arrays into tuples, so that ``jit`` can hash them."""
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"Windows, strides, dilations, paddings and axes must be constants, but one is the "
-            f"traced value {value}. Pass Python integers, or list it in jit's static_argnames."
-        )
-    if isinstance(value, np.ndarray | jax.Array):
-        value = value.tolist()
-    if type(value) in (list, tuple, range):
-        return tuple(map(to_hashable, value))
-    if hasattr(value, "_make"):
-        return value._make(map(to_hashable, value))
-    return value
+"""A name such as ``"SAME"``, or explicit amounts. See ``parse_padding``."""
 
 
 def parse_int(name: str, value: Any, *, least: int = 1) -> int:
@@ -39,7 +30,10 @@ def parse_int(name: str, value: Any, *, least: int = 1) -> int:
 
 
 def parse_per_dim(name: str, value: Any, rank: int, *, least: int = 1) -> tuple[int, ...]:
-    """Returns one integer for each spatial axis; ``None`` stands for ``least``."""
+    """Returns an integer of at least ``least`` for each of ``rank`` spatial dimensions.
+
+    A single integer applies to every dimension, and ``None`` stands for ``least``.
+    """
     if value is None:
         return (least,) * rank
     values = tuple(value) if np.iterable(value) else (value,) * rank
@@ -53,8 +47,31 @@ def parse_per_dim(name: str, value: Any, rank: int, *, least: int = 1) -> tuple[
     return tuple(map(int, values))
 
 
+def parse_padding(padding: Any, rank: int, names: tuple[str, ...]) -> str | IntPairs:
+    """Returns one of ``names``, or ``(low, high)`` for each of ``rank`` spatial dimensions.
+
+    Names are case-insensitive. An integer in place of a pair pads both sides equally, and an
+    integer in place of the whole sequence pads every dimension.
+    """
+    if isinstance(padding, str):
+        if padding.upper() in names:
+            return padding.upper()
+    else:
+        entries = padding if np.iterable(padding) else (padding,) * rank
+        pairs = [entry if np.iterable(entry) else (entry, entry) for entry in entries]
+        try:
+            if len(pairs) == rank:
+                return tuple((operator.index(low), operator.index(high)) for low, high in pairs)
+        except (TypeError, ValueError):
+            pass
+    raise ValueError(
+        f"padding is {padding!r}. Pass {', '.join(map(repr, names))}, an integer, or "
+        f"{rank} (low, high) pairs of integers, one for each spatial dimension."
+    )
+
+
 def parse_dims(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    """Returns ``value``, checked to name distinct dimensions of an array of ``rank``."""
+    """Returns ``value``, checked as lax does to list distinct dimensions in ``range(rank)``."""
     valid = np.iterable(value) and all(isinstance(dim, int | np.integer) for dim in value)
     if not valid or len(set(value)) != len(value) or not all(0 <= dim < rank for dim in value):
         raise ValueError(
@@ -64,35 +81,10 @@ def parse_dims(name: str, value: Any, rank: int) -> tuple[int, ...]:
     return tuple(map(int, value))
 
 
-def parse_padding(padding: Any, rank: int, names: tuple[str, ...]) -> str | IntPairs:
-    """Returns one of ``names``, or ``(low, high)`` for each spatial axis."""
-    if isinstance(padding, str):
-        if padding.upper() in names:
-            return padding.upper()
-    else:
-        entries = padding if np.iterable(padding) else (padding,) * rank
-        pairs = [entry if np.iterable(entry) else (entry, entry) for entry in entries]
-        try:
-            if len(pairs) == rank:
-                return tuple((operator.index(a), operator.index(b)) for a, b in pairs)
-        except (TypeError, ValueError):
-            pass
-    raise ValueError(
-        f"padding is {padding!r}. Pass {', '.join(map(repr, names))}, an integer, or "
-        f"{rank} (low, high) pairs of integers, one for each spatial dimension."
-    )
-
-
-def check_divides(name: str, groups: int, what: str, count: int) -> None:
-    if count % groups != 0:
-        raise ValueError(
-            f"{name} is {groups}, which does not divide the {count} {what}. "
-            f"Pass a divisor of {count}."
-        )
-
-
-def canonicalize_axes(x: ArrayLike, axis: Any, name: str = "axis") -> tuple[int, ...]:
-    """``axis``, which may be several, as positions in ``x``."""
+def canonicalize_axes(
+    x: ArrayLike, axis: int | Sequence[int], name: str = "axis"
+) -> tuple[int, ...]:
+    """Returns one or several NumPy-style axes of ``x`` as sorted, distinct and non-negative."""
     axes, rank = np.ravel(axis).tolist(), np.ndim(x)
     if not all(-rank <= dim < rank for dim in axes):
         raise ValueError(
@@ -100,3 +92,28 @@ def canonicalize_axes(x: ArrayLike, axis: Any, name: str = "axis") -> tuple[int,
             f"Pass an axis from {-rank} to {rank - 1}."
         )
     return tuple(sorted({dim % rank for dim in axes}))
+
+
+def check_divides(name: str, groups: int, what: str, count: int) -> None:
+    """Checks that ``groups`` divides ``count``. ``what`` is a plural, such as "input features"."""
+    if count % groups != 0:
+        raise ValueError(
+            f"{name} is {groups}, which does not divide the {count} {what}. "
+            f"Pass a divisor of {count}."
+        )
+
+
+def to_hashable(value: Any) -> Any:
+    """Converts nested lists and arrays to tuples, so that they can be static under ``jit``."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            "Windows, strides, dilations, paddings and axes must be constants, but one is the "
+            f"traced value {value}. Pass Python integers, or list it in jit's static_argnames."
+        )
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    if type(value) in (list, tuple, range):
+        return tuple(map(to_hashable, value))
+    if hasattr(value, "_make"):  # a named tuple keeps its type
+        return value._make(map(to_hashable, value))
+    return value

@@ -1,7 +1,6 @@
-"""Keeping sums over narrow floats in float32."""
+"""Accumulates low-precision floats in float32, and orders the values of any dtype."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,42 +10,48 @@ from jax.typing import DTypeLike
 
 
 def is_low_precision(dtype: DTypeLike) -> bool:
+    """Returns whether ``dtype`` is a float of fewer than 32 bits."""
     return jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
 
 
 def upcast(x: jax.Array) -> jax.Array:
-    """``x``, in float32 if it is a narrower float."""
+    """Converts a low-precision float to float32, and returns any other array unchanged."""
     return x.astype(np.float32) if is_low_precision(x.dtype) else x
 
 
-def gather_with_float32_grad(
-    read: Callable[..., jax.Array], x: jax.Array, *where: Any
-) -> jax.Array:
-    """``read(x, *where)``, which copies elements of ``x``, with its gradient summed in float32."""
-    if not is_low_precision(x.dtype):
-        return read(x, *where)
-
-    def through_float32(x: jax.Array, *where: Any) -> jax.Array:
-        return read(upcast(x), *where).astype(x.dtype)
-
-    def rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        return narrow(*primals), jax.jvp(through_float32, primals, tangents)[1]
-
-    narrow = jax.custom_jvp(read)  # so the forward pass never widens the whole of x
-    narrow.defjvp(rule)
-    return narrow(x, *where)
-
-
 def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-    """``y + bias`` along the last dimensions, with the bias's gradient summed in float32."""
+    """Adds ``bias`` to the last dimensions of ``y``, summing its gradient in float32 or better."""
     if bias is None:
         return y
-    total = upcast(y) + jax.lax.broadcast_to_rank(upcast(bias), y.ndim)
+    total = upcast(y) + lax.broadcast_to_rank(upcast(bias), y.ndim)
     return total.astype(jnp.result_type(y, bias))
 
 
+def gather_with_float32_grad(
+    gather: Callable[..., jax.Array], x: jax.Array, *indices: jax.Array
+) -> jax.Array:
+    """Returns ``gather(x, *indices)``, summing a low-precision gradient in float32.
+
+    ``gather`` must only copy elements of ``x``.
+    """
+    if not is_low_precision(x.dtype):
+        return gather(x, *indices)
+
+    def gather_in_float32(x: jax.Array, *indices: jax.Array) -> jax.Array:
+        return gather(upcast(x), *indices).astype(x.dtype)
+
+    def jvp(
+        primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        return custom_gather(*primals), jax.jvp(gather_in_float32, primals, tangents)[1]
+
+    custom_gather = jax.custom_jvp(gather)  # so that the forward pass never upcasts all of x
+    custom_gather.defjvp(jvp)
+    return custom_gather(x, *indices)
+
+
 def extreme_identity(dtype: np.dtype, largest: bool) -> np.ndarray:
-    """The value that never wins, used as padding."""
+    """Returns the identity of ``max`` if ``largest``, else that of ``min``, for use as padding."""
     if jnp.issubdtype(dtype, jnp.floating):
         low, high = np.array([-np.inf, np.inf]).astype(dtype)
         if np.isnan(low):  # some 8-bit floats have no infinity
@@ -59,11 +64,12 @@ def extreme_identity(dtype: np.dtype, largest: bool) -> np.ndarray:
 
 
 def total_order_key(x: jax.Array) -> jax.Array:
-    """Signed integers that order as ``x`` does, with -NaN < -inf < -0 < 0 < inf < NaN."""
+    """Returns signed integers that sort like ``x``, with -NaN < -inf < -0 < 0 < inf < NaN."""
     if jnp.issubdtype(x.dtype, jnp.floating):
         bits = lax.bitcast_convert_type(lax.stop_gradient(x), f"int{jnp.finfo(x.dtype).bits}")
-        if float(jnp.finfo(x.dtype).min) > 0:  # it has no sign bit
+        if float(jnp.finfo(x.dtype).min) > 0:  # the dtype has no sign bit
             return bits ^ jnp.iinfo(bits.dtype).min
+        # Floats are sign and magnitude, so negative ones need their magnitude reversed.
         return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
     if x.dtype.itemsize < 4:
         return x.astype("int32")

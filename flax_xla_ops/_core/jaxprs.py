@@ -1,4 +1,4 @@
-"""Replacing equations throughout a traced function."""
+"""Rewrites traced functions by replacing their equations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -7,90 +7,108 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, subjaxprs
 
+from flax_xla_ops._core.types import PyTree
+
 Rule: TypeAlias = Callable[[JaxprEqn], JaxprEqn | None]
-"""Gives an equation's replacement, or ``None`` to look into the functions that it holds."""
+"""Returns an equation's replacement, or ``None`` to keep it and rewrite its nested jaxprs."""
 
 
 class JaxprRewriter:
-    """Applies ``rule`` at any depth, once ``prepare`` has seen each function's equations.
+    """Applies a rule to every equation of a jaxpr, and of the jaxprs nested in it.
 
-    A function is rewritten only once, so JAX's caches recognise the result.
+    Each jaxpr is rewritten only once, and whatever does not change stays the same object, so
+    that JAX's compilation caches recognise the result.
+
+    Args:
+        rule: Chooses each equation's replacement.
+        prepare: Transforms each jaxpr's list of equations before ``rule`` sees them.
     """
 
     def __init__(
         self, rule: Rule, prepare: Callable[[Sequence[JaxprEqn]], Sequence[JaxprEqn]] = list
     ) -> None:
         self._rule, self._prepare = rule, prepare
-        self._done: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        # An unchanged jaxpr maps to None: an entry that held its own key would never be freed.
+        self._cache: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
-    def call(self, f: Callable[..., Any], *args: Any) -> Any:
-        """``f(*args)``, rewritten."""
-        traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
-        results = jax.core.eval_jaxpr(self(traced.jaxpr), traced.consts, *jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    def call(self, f: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        """Traces ``f``, rewrites it, and evaluates the result on ``args``."""
+        return _call_transformed(self, f, *args)
 
-    def __call__(self, part: Any) -> Any:
-        """A jaxpr, an equation or its parameter. What does not change stays the same object."""
-        if isinstance(part, JaxprEqn):
-            return self._rule(part) or self.within(part)
-        if isinstance(part, Jaxpr | ClosedJaxpr):
-            if part not in self._done:
-                self._done[part] = self._changed(part)
-            return self._done[part] or part
-        if type(part) in (tuple, list) or hasattr(type(part), "_make"):
-            new = list(map(self, part))
-            if _differ(new, part):
-                return getattr(part, "_make", type(part))(new)
-        return part
+    def __call__(self, node: Any) -> Any:
+        """Rewrites a jaxpr, an equation, or the value of an equation's parameter."""
+        if isinstance(node, JaxprEqn):
+            return self._rule(node) or self.within(node)
+        if isinstance(node, Jaxpr | ClosedJaxpr):
+            if node not in self._cache:
+                self._cache[node] = self._rewrite_jaxpr(node)
+            return self._cache[node] or node
+        if type(node) in (tuple, list) or hasattr(type(node), "_make"):
+            items = list(map(self, node))
+            if _has_changed(items, node):
+                return getattr(node, "_make", type(node))(items)
+        return node
 
     def within(self, eqn: JaxprEqn) -> JaxprEqn:
-        """``eqn``, with the functions that it holds rewritten."""
+        """Rewrites the jaxprs nested in ``eqn``, without applying the rule to ``eqn`` itself."""
         values = tuple(eqn.params.values())
-        if (new := self(values)) is values:
+        if (rewritten := self(values)) is values:
             return eqn
-        return eqn.replace(params=dict(zip(eqn.params, new, strict=True)))
+        return eqn.replace(params=dict(zip(eqn.params, rewritten, strict=True)))
 
-    def _changed(self, function: Any) -> Any:
-        """``None`` if it stays as it is: an entry that held its own key would never be freed."""
-        if isinstance(function, Jaxpr):
-            eqns = list(map(self, self._prepare(function.eqns)))
-            return function.replace(eqns=eqns) if _differ(eqns, function.eqns) else None
-        jaxpr = self(function.jaxpr)
-        return None if jaxpr is function.jaxpr else function.replace(jaxpr=jaxpr)
-
-
-def _differ(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    return list(map(id, new)) != list(map(id, old))
+    def _rewrite_jaxpr(self, jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr | None:
+        """Returns the rewritten jaxpr, or ``None`` if nothing in it changes."""
+        if isinstance(jaxpr, Jaxpr):
+            eqns = list(map(self, self._prepare(jaxpr.eqns)))
+            return jaxpr.replace(eqns=eqns) if _has_changed(eqns, jaxpr.eqns) else None
+        inner = self(jaxpr.jaxpr)
+        return None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
 
 
-def call_rewritten(rule: Rule, f: Callable[..., Any], *args: Any) -> Any:
-    """``f(*args)``, with ``rule`` applied at any depth."""
+def call_rewritten(rule: Rule, f: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """Returns ``f(*args)``, with ``rule`` applied to its equations at any depth."""
     return JaxprRewriter(rule).call(f, *args)
 
 
-def make_call_eqn(f: Callable[..., Any], eqn: JaxprEqn) -> JaxprEqn:
-    """An equation that gets ``eqn``'s results from ``f``, which closes over no array."""
+def call_replacing_primitive(
+    stock: Primitive, replacement: Callable[..., PyTree], f: Callable[..., PyTree], *args: PyTree
+) -> PyTree:
+    """Returns ``f(*args)``, calling ``replacement`` in place of ``stock.bind``.
+
+    Only the top level of ``f`` changes: nested jaxprs, such as an inner ``jit``, keep ``stock``.
+    """
+    stand_in = Primitive(stock.name)
+    stand_in.multiple_results = stock.multiple_results
+    stand_in.bind = replacement  # type: ignore[method-assign]
+
+    def replace_primitive(jaxpr: Jaxpr) -> Jaxpr:
+        eqns = [
+            eqn.replace(primitive=stand_in) if eqn.primitive is stock else eqn for eqn in jaxpr.eqns
+        ]
+        return jaxpr.replace(eqns=eqns)
+
+    return _call_transformed(replace_primitive, f, *args)
+
+
+def make_call_eqn(f: Callable[..., PyTree], eqn: JaxprEqn) -> JaxprEqn:
+    """Returns a replacement for ``eqn`` that calls ``f``, which must close over no array."""
     (call,) = jax.make_jaxpr(jax.jit(f))(*(x.aval for x in eqn.invars)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 
 
 def collect_primitives(jaxpr: Jaxpr) -> set[Primitive]:
-    """At any depth."""
+    """Returns the primitives that ``jaxpr`` uses, at any depth."""
     return {eqn.primitive for eqn in jaxpr.eqns}.union(*map(collect_primitives, subjaxprs(jaxpr)))
 
 
-def call_replacing_primitive(
-    stock: Primitive, replacement: Callable[..., Any], code: Callable[..., Any], *arguments: Any
-) -> Any:
-    """``code(*arguments)``, calling ``replacement`` wherever it binds ``stock`` directly."""
-    traced, shapes = jax.make_jaxpr(code, return_shape=True)(*arguments)
-    stand_in = Primitive(stock.name)
-    stand_in.multiple_results = stock.multiple_results
-    stand_in.bind = replacement  # type: ignore[method-assign]
-    equations = [
-        eqn.replace(primitive=stand_in) if eqn.primitive is stock else eqn
-        for eqn in traced.jaxpr.eqns
-    ]
-    swapped = traced.jaxpr.replace(eqns=equations)
-    results = jax.core.eval_jaxpr(swapped, traced.consts, *jax.tree.leaves(arguments))
+def _call_transformed(
+    transform: Callable[[Jaxpr], Jaxpr], f: Callable[..., PyTree], *args: PyTree
+) -> PyTree:
+    """Traces ``f``, and evaluates ``transform`` of its jaxpr on ``args``."""
+    traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
+    results = jax.core.eval_jaxpr(transform(traced.jaxpr), traced.consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _has_changed(new: Sequence[object], old: Sequence[object]) -> bool:
+    return list(map(id, new)) != list(map(id, old))

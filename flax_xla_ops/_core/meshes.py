@@ -1,4 +1,8 @@
-"""Which mesh is in force, and how a ``PartitionSpec`` reads on it."""
+"""Finds an op's mesh, places arrays on it, and hands Explicit axes over to XLA's partitioner.
+
+Sharding over *Explicit* axes is part of an array's type, so it is known while tracing. Sharding
+over *Auto* axes is XLA's choice, made while compiling. For Manual axes, see ``manual_axes``.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,25 +10,27 @@ from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh
+from jax.typing import ArrayLike
 
 from flax_xla_ops._core.specs import count_shards
+from flax_xla_ops._core.types import PyTree
 
 
-def resolve_mesh(*operands: Any) -> AbstractMesh:
-    """JAX's current mesh, else the first that an operand lies on. It may be empty."""
-    mesh = jax.sharding.get_abstract_mesh()
-    own = (jax.typeof(x).sharding.mesh for x in operands)
-    return next((found for found in (mesh, *own) if not found.empty), mesh)
+def resolve_mesh(*operands: ArrayLike | jax.ShapeDtypeStruct) -> AbstractMesh:
+    """Returns the current mesh, or else that of the first operand with one. It may be empty."""
+    current = jax.sharding.get_abstract_mesh()
+    operand_meshes = (jax.typeof(x).sharding.mesh for x in operands)
+    return next((mesh for mesh in (current, *operand_meshes) if not mesh.empty), current)
 
 
-def is_partitioned(*operands: Any) -> bool:
-    """Whether XLA may split these arrays over several devices."""
+def is_partitioned(*operands: ArrayLike) -> bool:
+    """Returns whether the mesh has Auto or Explicit axes that may shard these arrays."""
     mesh = resolve_mesh(*operands)
     return count_shards(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
 
 
 def constrain_unsharded(x: jax.Array, dim: int) -> jax.Array:
-    """Stops XLA from splitting ``dim`` over Auto axes, and leaves it free elsewhere."""
+    """Stops XLA from sharding ``dim`` over Auto axes, and leaves the other dimensions to it."""
     mesh = resolve_mesh(x)
     if not mesh.auto_axes:
         return x
@@ -32,62 +38,80 @@ def constrain_unsharded(x: jax.Array, dim: int) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*spec)))
 
 
-def replicate_unplaced(*operands: jax.Array) -> list[jax.Array]:
-    """On an Explicit mesh, types arrays that were made outside it as replicated.
+def auto_partition(
+    f: Callable[..., PyTree], operands: Sequence[PyTree], out_specs: PyTree
+) -> PyTree:
+    """Returns ``f(*operands)``, letting XLA partition it as if Explicit axes were Auto.
 
-    Without a type on the mesh, lax cannot tell where their gradients belong.
+    JAX refuses many slices, sorts and scatters along a dimension that an Explicit axis shards,
+    although XLA can partition them. If no Explicit axis shards an operand, this just calls ``f``.
+
+    Args:
+        f: The function to call.
+        operands: Its arguments, which are pytrees of arrays.
+        out_specs: How Explicit axes shard the results: one spec, or a pytree of them.
+    """
+    if not any(entry for x in jax.tree.leaves(operands) for entry in jax.typeof(x).sharding.spec):
+        return f(*operands)
+    call = partial(_call_with_auto_axes, f, out_specs=out_specs)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # JAX cannot carry residuals computed on Auto axes out of a shard_map that leaves those
+        # axes Explicit, so save only the operands. XLA merges the recomputation away.
+        return jax.checkpoint(call, prevent_cse=False)(operands)
+    return call(operands)
+
+
+def _call_with_auto_axes(
+    f: Callable[..., PyTree], operands: Sequence[PyTree], out_specs: PyTree
+) -> PyTree:
+    mesh = resolve_mesh(*jax.tree.leaves(operands))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=out_specs)(*operands)
+
+
+def replicate_unplaced(*operands: jax.Array) -> list[jax.Array]:
+    """Replicates the operands that have no mesh, if the mesh has Explicit axes.
+
+    Without a mesh in an operand's type, lax cannot tell how to shard its gradient.
     """
     mesh = resolve_mesh(*operands)
     return [
         jax.reshard(x, jax.NamedSharding(mesh, jax.P()))
-        if mesh.explicit_axes and jax.typeof(x).sharding.mesh.empty
+        if mesh.explicit_axes and not _has_mesh(x)
         else x
         for x in operands
     ]
 
 
-def call_with_auto_axes(run: Callable[..., Any], operands: Any, out_specs: Any) -> Any:
-    """``run(*operands)``, partitioned by XLA if Explicit axes split any operand.
-
-    Slices, sorts and scatters refuse an Explicit axis that XLA itself can partition.
-    """
-    leaves = jax.tree.leaves(operands)
-    if not any(entry for x in leaves for entry in jax.typeof(x).sharding.spec):
-        return run(*operands)
-    mesh = resolve_mesh(*leaves)
-    with jax.sharding.use_abstract_mesh(mesh):
-        on_auto_axes = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=out_specs)
-        return on_auto_axes(*operands)
-
-
-def auto_partition(run: Callable[..., Any], operands: Any, out_specs: Any) -> Any:
-    """``call_with_auto_axes``, with gradients inside a ``shard_map`` that leaves some axes Explicit.
-
-    JAX cannot carry what was computed on Auto axes out of such a region, so the backward
-    pass keeps only the operands. XLA merges what it recomputes.
-    """
-    split = any(entry for x in jax.tree.leaves(operands) for entry in jax.typeof(x).sharding.spec)
-    whole = partial(call_with_auto_axes, run, out_specs=out_specs)
-    if split and jax.sharding.get_abstract_mesh().manual_axes:
-        return jax.checkpoint(whole, prevent_cse=False)(operands)
-    return whole(operands)
-
-
 def put_on_mesh(x: Any) -> Any:
-    """Puts on the mesh an array that is committed to one device, which ``jit`` would refuse."""
-    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    if concrete and x.committed and jax.typeof(x).sharding.mesh.empty:
+    """Replicates ``x`` over the current mesh if it is an array committed to one device.
+
+    ``jit`` would refuse such an array. Anything else is returned unchanged.
+    """
+    if _is_concrete(x) and x.committed and not _has_mesh(x):
         with jax.core.eval_context():
             return x if jax.sharding.get_mesh().empty else jax.device_put(x, jax.P())
     return x
 
 
 def colocate(values: Sequence[Any]) -> list[Any]:
-    """With no current mesh, puts eager arrays on the one that any of them lies on."""
-    arrays = [x for x in values if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
-    placed = [x for x in arrays if not jax.typeof(x).sharding.mesh.empty]
+    """Replicates concrete arrays that have no mesh over the mesh of the first that has one.
+
+    It does nothing if there is a current mesh. Other values are returned unchanged.
+    """
+    arrays = list(filter(_is_concrete, values))
+    placed = list(filter(_has_mesh, arrays))
     if not placed or len(placed) == len(arrays) or not jax.sharding.get_abstract_mesh().empty:
         return list(values)
-    unplaced = set(map(id, arrays)).difference(map(id, placed))
-    everywhere = jax.NamedSharding(placed[0].sharding.mesh, jax.P())  # type: ignore[attr-defined]
-    return [jax.device_put(x, everywhere) if id(x) in unplaced else x for x in values]
+    replicated = jax.NamedSharding(placed[0].sharding.mesh, jax.P())
+    return [
+        jax.device_put(x, replicated) if _is_concrete(x) and not _has_mesh(x) else x for x in values
+    ]
+
+
+def _is_concrete(x: object) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+def _has_mesh(x: ArrayLike) -> bool:
+    return not jax.typeof(x).sharding.mesh.empty

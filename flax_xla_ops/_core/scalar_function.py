@@ -1,8 +1,8 @@
-"""Users' functions on scalars (reducers, comparators), as arguments for jitted code."""
+"""Traces a user's function on scalars, such as a reducer or comparator, to apply it to arrays."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,52 +11,94 @@ from jax.extend.core import Jaxpr, Primitive, primitives
 from jax.interpreters import partial_eval
 
 from flax_xla_ops._core.manual_axes import match_vma, varying_axes
+from flax_xla_ops._core.types import Aval, PyTree
 
-_MOST_COPIED_PER_ELEMENT = 8
-_ELEMENTWISE = lax.add_p, lax.max_p, lax.min_p, lax.ge_p, lax.le_p, lax.gt_p, lax.lt_p
+# These need no vmap to apply to arrays.
+_ELEMENTWISE_PRIMITIVES = lax.add_p, lax.max_p, lax.min_p, lax.ge_p, lax.le_p, lax.gt_p, lax.lt_p
+# Masking the gradient of a closed-over array copies it for every element of the arguments.
+_MAX_MASKED_SIZE = 8
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ScalarFunction:
-    """A traced function. What it closes over are its leaves, and so get gradients."""
+    """A function traced on scalars, as a pytree that can be passed to jitted code.
 
-    closed_over: list[Any]
+    Attributes:
+        closed_over: The arrays that the function closes over. They are the pytree's leaves, so
+            they get gradients.
+        jaxpr: The function, with flattened arguments and results.
+    """
+
+    closed_over: list[jax.Array]
     jaxpr: Jaxpr = field(metadata={"static": True})
 
     @classmethod
-    def trace(cls, function: Callable[..., Any], *examples: Any) -> "ScalarFunction":
-        """Traces ``function`` on scalars of the types of ``examples``, which are pytrees."""
-        traced = jax.make_jaxpr(function)(*jax.tree.map(_scalar_type, examples))
-        if varying_axes(*traced.consts) - varying_axes(*jax.tree.leaves(examples)):
-            # Its results will meet its arguments, so both must vary as its closure does.
-            leaves, structure = jax.tree.flatten(examples)
-            varied = match_vma(leaves, varying_axes(*traced.consts))
-            return cls.trace(function, *jax.tree.unflatten(structure, varied))
+    def trace(cls, function: Callable[..., PyTree], *examples: PyTree) -> "ScalarFunction":
+        """Traces ``function`` on scalars with the dtypes and pytree structure of ``examples``."""
+        traced = jax.make_jaxpr(function)(*jax.tree.map(_to_scalar_aval, examples))
+        leaves, treedef = jax.tree.flatten(examples)
+        closure_axes = varying_axes(*traced.consts)
+        if closure_axes - varying_axes(*leaves):
+            # Results are fed back as arguments, so both must vary wherever the closure does.
+            varying = jax.tree.unflatten(treedef, match_vma(leaves, closure_axes))
+            return cls.trace(function, *varying)
         return cls(list(traced.consts), traced.jaxpr)
 
     @classmethod
     def trace_predicate(
-        cls, name: str, function: Callable[..., Any], *examples: Any
+        cls, name: str, function: Callable[..., PyTree], *examples: PyTree
     ) -> "ScalarFunction":
-        """``trace``, for the argument called ``name``, which must return one boolean."""
+        """Traces the argument called ``name``, and checks that it returns one boolean."""
         traced = cls.trace(function, *examples)
-        if [(kind.shape, kind.dtype) for kind in traced.result_types] != [((), bool)]:
-            found = ", ".join(kind.str_short() for kind in traced.result_types) or "nothing"
+        if [(aval.shape, aval.dtype) for aval in traced.result_types] != [((), bool)]:
+            found = ", ".join(aval.str_short() for aval in traced.result_types) or "nothing"
             raise TypeError(f"{name} returns {found}. It must return one boolean scalar.")
         return traced
 
-    @property
-    def argument_types(self) -> list[Any]:
-        return [var.aval for var in self.jaxpr.invars]
+    def __call__(self, *arrays: jax.Array, live: jax.Array | None = None) -> list[jax.Array]:
+        """Applies the function elementwise, and returns its flattened results.
+
+        Args:
+            *arrays: The flattened arguments, all of one shape.
+            live: A mask of that shape. Where it is false, no derivative passes through the
+                function, not even a NaN.
+        """
+        if live is None and (primitive := self.primitive) and primitive in _ELEMENTWISE_PRIMITIVES:
+            return [primitive.bind(*self.typed(arrays))]
+
+        def apply(live: jax.Array | None, *scalars: jax.Array) -> list[jax.Array]:
+            closed_over = [_mask_gradient(jnp.asarray(x), live) for x in self.closed_over]
+            arguments = [_mask_gradient(x, live) for x in scalars]
+            results = jax.core.eval_jaxpr(self.jaxpr, closed_over, *arguments)
+            return [_mask_gradient(y, live) for y in self.typed(list(map(jnp.asarray, results)))]
+
+        for _ in range(arrays[0].ndim):
+            apply = jax.vmap(apply)
+        return apply(live, *self.typed(arrays))
+
+    def typed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
+        """Casts ``values`` to vary over the manual axes that the function's arguments do."""
+        return match_vma(values, varying_axes(*self.argument_types))
 
     @property
-    def result_types(self) -> list[Any]:
-        return [var.aval for var in self.jaxpr.outvars]
+    def argument_types(self) -> list[Aval]:
+        """The avals of the flattened arguments."""
+        return [cast(Aval, var.aval) for var in self.jaxpr.invars]
+
+    @property
+    def result_types(self) -> list[Aval]:
+        """The avals of the flattened results."""
+        return [cast(Aval, var.aval) for var in self.jaxpr.outvars]
+
+    @property
+    def reads(self) -> list[bool]:
+        """For each argument, whether any result depends on it."""
+        return partial_eval.dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars))[1]
 
     @property
     def primitive(self) -> Primitive | None:
-        """The primitive that it is, if it does nothing but apply one to its arguments."""
+        """The one primitive that the function applies to its arguments, if it does nothing else."""
         jaxpr = self.jaxpr
         while len(jaxpr.eqns) == 1 and not jaxpr.constvars:
             (eqn,) = jaxpr.eqns
@@ -67,42 +109,18 @@ class ScalarFunction:
             jaxpr = eqn.params["jaxpr"].jaxpr
         return None
 
-    @property
-    def reads(self) -> list[bool]:
-        """Which arguments its results depend on."""
-        return partial_eval.dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars))[1]
 
-    def typed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
-        """Types ``values`` as varying over the ``shard_map`` axes that its arguments do."""
-        return match_vma(values, varying_axes(*self.argument_types))
-
-    def __call__(self, *arrays: jax.Array, live: jax.Array | None = None) -> list[jax.Array]:
-        """Applies it elementwise to arrays of one shape, and returns its results flat.
-
-        Where ``live`` is false the results are constants: no derivative passes, not even a NaN.
-        """
-        if live is None and (primitive := self.primitive) and primitive in _ELEMENTWISE:
-            return [primitive.bind(*self.typed(arrays))]
-
-        def apply(live: jax.Array | None, *scalars: jax.Array) -> list[jax.Array]:
-            def guarded(x: jax.Array) -> jax.Array:
-                small = isinstance(x.size, int) and x.size <= _MOST_COPIED_PER_ELEMENT
-                if live is None or not small or not jnp.issubdtype(x.dtype, jnp.inexact):
-                    return x
-                # Devices that share x cannot each hold it back.
-                shared = varying_axes(live) - varying_axes(x)
-                return x if shared else jnp.where(live, x, lax.stop_gradient(x))
-
-            closed_over = [guarded(jnp.asarray(x)) for x in self.closed_over]
-            results = jax.core.eval_jaxpr(self.jaxpr, closed_over, *map(guarded, scalars))
-            return list(map(guarded, self.typed([jnp.asarray(result) for result in results])))
-
-        for _ in range(arrays[0].ndim):
-            apply = jax.vmap(apply)
-        return apply(live, *self.typed(arrays))
+def _to_scalar_aval(x: jax.Array) -> Aval:
+    aval = jax.typeof(x)
+    replicated = jax.NamedSharding(aval.sharding.mesh, jax.P())
+    return aval.update(shape=(), sharding=replicated, weak_type=False)
 
 
-def _scalar_type(x: jax.Array) -> Any:
-    kind = jax.typeof(x)
-    whole = jax.NamedSharding(kind.sharding.mesh, jax.P())
-    return kind.update(shape=(), sharding=whole, weak_type=False)
+def _mask_gradient(x: jax.Array, live: jax.Array | None) -> jax.Array:
+    """Returns ``x``, but stops its gradient unless the scalar ``live`` is true."""
+    is_small = isinstance(x.size, int) and x.size <= _MAX_MASKED_SIZE
+    if live is None or not is_small or not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    if varying_axes(live) - varying_axes(x):  # devices that share x cannot each mask it
+        return x
+    return jnp.where(live, x, lax.stop_gradient(x))

@@ -1,4 +1,4 @@
-"""Showing stock's signature on a function that passes its arguments on."""
+"""Gives a wrapper the signature of the stock function that it passes its arguments to."""
 
 import inspect
 from collections.abc import Callable
@@ -8,15 +8,21 @@ from flax_xla_ops._core.types import Function
 
 
 def extend_signature(stock: Callable[..., Any]) -> Callable[[Function], Function]:
-    """Gives a function ``stock``'s parameters, then any keywords of its own."""
+    """Returns a decorator that shows ``stock``'s parameters, then the wrapper's own keywords.
 
-    def sign(function: Function) -> Function:
-        theirs = inspect.signature(stock)
-        own = inspect.signature(function).parameters.values()
-        extra = [p for p in own if p.kind is p.KEYWORD_ONLY and p.name not in theirs.parameters]
-        function.__signature__ = theirs.replace(  # type: ignore[attr-defined]
-            parameters=[*theirs.parameters.values(), *extra]
+    It changes only what ``inspect.signature`` and ``help`` report.
+    """
+
+    def decorate(wrapper: Function) -> Function:
+        signature = inspect.signature(stock)
+        extra = [
+            parameter
+            for name, parameter in inspect.signature(wrapper).parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY and name not in signature.parameters
+        ]
+        wrapper.__signature__ = signature.replace(  # type: ignore[attr-defined]
+            parameters=[*signature.parameters.values(), *extra]
         )
-        return function
+        return wrapper
 
-    return sign
+    return decorate

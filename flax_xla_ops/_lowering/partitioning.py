@@ -1,147 +1,170 @@
-"""Lowers a primitive through plain JAX code, on one device or on a mesh.
+"""Lowers a primitive through an implementation in plain JAX, on one device or on a mesh.
 
-An algorithm is written for whole arrays and is told how finely XLA may
-split them. It never meets Explicit shardings or ``shard_map``'s types.
+An implementation is written for full arrays, and never sees Explicit shardings or ``shard_map``'s
+types. How it runs depends on the mesh:
+
+- With no Explicit axes, it is traced as it is, and XLA partitions it over any Auto axes.
+- If Explicit axes shard only *parallel* dimensions, whose slices can be computed independently,
+  it runs on each shard under ``shard_map``, as if on one device.
+- Otherwise the Explicit axes become Auto, and XLA partitions it.
+
+Each time, an ``AutoPartitioning`` tells it how finely XLA may still shard its arrays.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 from jax import lax
-from jax.core import ShapedArray
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
 
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import count_shards, entry_axes
+from flax_xla_ops._core.types import Aval, PyTree
 
 
 class AutoPartitioning(NamedTuple):
-    """How finely XLA may split the arrays that an algorithm sees. It cannot know where."""
+    """How finely XLA may shard an implementation's arrays over Auto axes.
+
+    Which dimensions XLA will shard cannot be known while tracing.
+
+    Attributes:
+        devices: The number of devices that XLA partitions over.
+        axis_size_lcm: The least common multiple of the axes' sizes. Any one axis divides it.
+        has_several_axes: Whether several axes have more than one device, or might have.
+    """
 
     devices: int = 1
-    by_one_axis: int = 1
-    """The least multiple of every mesh axis's size."""
-    several_axes: bool = False
-    """Also true if that cannot be told."""
+    axis_size_lcm: int = 1
+    has_several_axes: bool = False
 
 
 UNPARTITIONED = AutoPartitioning()
 
-Implementation: TypeAlias = Callable[..., Any]
-"""``algorithm(*operands, split, **params)``."""
+Implementation: TypeAlias = Callable[..., PyTree]
+"""``implementation(*operands, partitioning, **params)``, which computes a primitive's results."""
 
 ParallelDim: TypeAlias = tuple[int | None, ...]
-"""A dimension whose slices need nothing from each other.
+"""A dimension whose slices can be computed without communication.
 
-It is given as its position in each operand and, last, in the result. ``None``
-marks an operand that lacks it, or a result that sums over it.
+It is given as its position in each operand and, last, in the result. ``None`` marks an operand
+that lacks it, or a result that sums over it, which costs one ``psum`` at the end. The matmul
+``[m, k] @ [k, n]`` has three: ``(0, None, 0)``, ``(1, 0, None)`` and ``(None, 1, 1)``.
 """
 
 ParallelDims: TypeAlias = Callable[..., Iterable[ParallelDim]]
-"""``lanes(*operand_types, **params)``."""
+"""``parallel_dims(*operand_avals, **params)``, which lists a primitive's parallel dimensions."""
 
 
-def no_parallel_dims(*_: Any, **__: Any) -> Iterable[ParallelDim]:
+def no_parallel_dims(*_: Aval, **__: Any) -> Iterable[ParallelDim]:
+    """Declares no parallel dimensions, which leaves all partitioning to XLA."""
     return ()
 
 
 def make_lowering_rule(
-    algorithm: Implementation, parallel_dims: ParallelDims, multiple_results: bool = False
+    implementation: Implementation, parallel_dims: ParallelDims, multiple_results: bool = False
 ) -> Callable[..., Any]:
-    """Returns the MLIR lowering rule that runs ``algorithm``.
+    """Returns the MLIR lowering rule that runs ``implementation``.
 
-    If it has ``multiple_results`` results, they are all split alike.
+    Args:
+        implementation: Computes the primitive in plain JAX.
+        parallel_dims: Lists the primitive's parallel dimensions.
+        multiple_results: Whether the primitive returns a list. All must be sharded alike.
     """
 
     def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        types: list[Any] = [*ctx.avals_in, ctx.avals_out[0]]
-        found = parallel_dims(*ctx.avals_in, **params)
-        run = adapt_to_mesh(partial(algorithm, **params), types, found, _devices_left_to_xla(ctx))
+        avals = cast(list[Aval], [*ctx.avals_in, ctx.avals_out[0]])
+        dims = parallel_dims(*ctx.avals_in, **params)
+        run = adapt_to_mesh(partial(implementation, **params), avals, dims, _count_devices(ctx))
         lower = mlir.lower_fun(run, multiple_results=multiple_results)
-        return lower(ctx.replace(avals_in=list(map(strip_vma, types[:-1]))), *operands)
+        return lower(ctx.replace(avals_in=list(map(strip_vma, avals[:-1]))), *operands)
 
     return rule
 
 
-def strip_vma(aval: Any) -> ShapedArray:
-    """Forgets which manual axes a value varies over: binding the op checked that."""
-    return ShapedArray(aval.shape, aval.dtype, sharding=aval.sharding)
-
-
-def adapt_to_mesh(
-    run: Implementation, types: Sequence[Any], parallel_dims: Iterable[ParallelDim], devices: int
-) -> Callable[..., jax.Array]:
-    """Fits ``run`` to the mesh in ``types``, which are its operands' and its result's."""
-    meshes = [t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes]
-    if not meshes:
-        return partial(_with_split, run, devices)
-    specs = [t.sharding.spec for t in types]
-    return _on_explicit_mesh(run, meshes[0], specs, list(parallel_dims), devices)
-
-
-def _with_split(run: Implementation, devices: int, *operands: jax.Array) -> jax.Array:
-    mesh = resolve_mesh(*operands)
-    sizes = [mesh.shape[name] for name in mesh.auto_axes]
-    if math.prod(sizes) == devices:
-        partitioning = AutoPartitioning(devices, math.lcm(*sizes), devices not in (1, *sizes))
-    else:  # the operands' types do not show the mesh
-        partitioning = AutoPartitioning(devices, devices, devices > 1)
-    return run(*operands, partitioning=partitioning)
-
-
-def _devices_left_to_xla(ctx: mlir.LoweringRuleContext) -> int:
+def _count_devices(ctx: mlir.LoweringRuleContext) -> int:
+    """Returns the number of devices along the axes that no ``shard_map`` has made manual."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
-        manual = count_shards(context.mesh, tuple(context.manual_axes))
-        return context.mesh.size // manual
+        return context.mesh.size // count_shards(context.mesh, tuple(context.manual_axes))
     return context.num_devices
 
 
-def _on_explicit_mesh(
-    run: Implementation,
-    mesh: jax.sharding.AbstractMesh,
-    specs: Sequence[jax.P],
-    parallel_dims: Sequence[ParallelDim],
+def strip_vma(aval: Aval) -> Aval:
+    """Drops the varying manual axes from ``aval``. Binding the primitive has checked them."""
+    return Aval(aval.shape, aval.dtype, sharding=aval.sharding)
+
+
+def adapt_to_mesh(
+    implementation: Implementation,
+    avals: Sequence[Aval],
+    parallel_dims: Iterable[ParallelDim],
     devices: int,
-) -> Callable[..., jax.Array]:
-    """Runs on each device alone if only lanes are split; else lets XLA partition."""
-    axes = mesh.explicit_axes
-    places = {name: tuple(_dimension_of(name, spec) for spec in specs) for name in axes}
-    used = {name: lane for name, lane in places.items() if set(lane) != {None}}
-    # P(("a", "b")) and P(("b", "a")) split the same lane differently.
-    splits = {entry_axes(entry) for spec in specs for entry in spec if entry}
-    consistent = len(splits) == len(set(used.values()))
+) -> Callable[..., PyTree]:
+    """Returns a function of the operands alone, which runs ``implementation`` on their mesh.
 
-    def on_each_device(*shards: jax.Array) -> jax.Array:
-        left = devices // count_shards(mesh, axes)
-        summed = tuple(name for name, lane in used.items() if lane[-1] is None)
-        return lax.psum(_with_split(run, left, *shards), summed)
+    Args:
+        implementation: Takes the operands and ``partitioning``.
+        avals: The type of each operand and, last, of the result.
+        parallel_dims: The primitive's parallel dimensions.
+        devices: The number of devices along the Auto and Explicit axes together.
+    """
+    run = partial(_call_with_partitioning, implementation, devices)
+    mesh = next((aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return run
 
-    if consistent and all(lane in parallel_dims for lane in used.values()):
-        whole = jax.shard_map(
-            on_each_device,
+    axes, specs = mesh.explicit_axes, [aval.sharding.spec for aval in avals]
+    sharded_dims = _find_sharded_dims(mesh, specs)
+    # P(("a", "b")) and P(("b", "a")) shard the same dimension, but in different orders.
+    entries = {entry_axes(entry) for spec in specs for entry in spec if entry}
+    is_consistent = len(entries) == len(set(sharded_dims.values()))
+
+    def run_on_shards(*shards: jax.Array) -> PyTree:
+        auto_devices = devices // count_shards(mesh, axes)
+        contracted_axes = tuple(axis for axis, dim in sharded_dims.items() if dim[-1] is None)
+        result = _call_with_partitioning(implementation, auto_devices, *shards)
+        return lax.psum(result, contracted_axes)
+
+    if is_consistent and set(sharded_dims.values()) <= set(parallel_dims):
+        partitioned = jax.shard_map(
+            run_on_shards,
             in_specs=tuple(specs[:-1]),
             out_specs=specs[-1],
             axis_names=set(axes),
             check_vma=False,
         )
     else:
-        whole = jax.sharding.auto_axes(
-            partial(_with_split, run, devices), axes=axes, out_sharding=specs[-1]
-        )
+        partitioned = jax.sharding.auto_axes(run, axes=axes, out_sharding=specs[-1])
 
-    def under_mesh(*operands: jax.Array) -> jax.Array:
+    def run_under_mesh(*operands: jax.Array) -> PyTree:
         with jax.sharding.use_abstract_mesh(mesh):
-            return whole(*operands)
+            return partitioned(*operands)
 
-    return under_mesh
+    return run_under_mesh
 
 
-def _dimension_of(name: str, spec: jax.P) -> int | None:
-    for dimension, entry in enumerate(spec):
-        if name in entry_axes(entry):
-            return dimension
-    return None
+def _call_with_partitioning(
+    implementation: Implementation, devices: int, *operands: jax.Array
+) -> PyTree:
+    """Calls ``implementation``, describing the Auto axes that hold these ``devices``."""
+    mesh = resolve_mesh(*operands)
+    sizes = [mesh.shape[axis] for axis in mesh.auto_axes]
+    if math.prod(sizes) == devices:
+        partitioning = AutoPartitioning(devices, math.lcm(*sizes), devices not in (1, *sizes))
+    else:  # the operands' types do not show the mesh, so assume the worst
+        partitioning = AutoPartitioning(devices, devices, devices > 1)
+    return implementation(*operands, partitioning=partitioning)
+
+
+def _find_sharded_dims(mesh: AbstractMesh, specs: Sequence[jax.P]) -> dict[str, ParallelDim]:
+    """Maps each Explicit axis that ``specs`` use to the dimension that it shards in each."""
+    dims = {axis: tuple(_find_dim(axis, spec) for spec in specs) for axis in mesh.explicit_axes}
+    return {axis: dim for axis, dim in dims.items() if set(dim) != {None}}
+
+
+def _find_dim(axis: str, spec: jax.P) -> int | None:
+    return next((dim for dim, entry in enumerate(spec) if axis in entry_axes(entry)), None)

@@ -13,40 +13,60 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from flax_xla_ops._core.primitives.rules import jvp_wrt, move_batch_first
+from flax_xla_ops._core.primitives.rules import BatchAxis, Tangent, jvp_wrt, move_batch_first
+from flax_xla_ops._core.types import Aval
 
-Map: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
-"""``(known, arrays) -> arrays``. It closes over no traced value."""
+LinearFunction: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+"""``(residuals, arrays) -> arrays``, linear in ``arrays``. It must close over no traced value."""
 
 
 def linear_map(
-    forward: Map, backward: Map, known: Sequence[Any], tangents: Sequence[jax.Array]
+    forward: LinearFunction,
+    backward: LinearFunction,
+    residuals: Sequence[jax.Array],
+    tangents: Sequence[jax.Array],
 ) -> list[jax.Array]:
-    """``forward(known, tangents)``, whose transpose is ``backward(known, cotangents)``.
+    """Returns ``forward(residuals, tangents)``, and makes ``backward`` its transpose.
 
-    The cotangent of an output that nothing uses is ``None``, which tells it from one that
-    happens to be zero. ``backward`` returns one array for each tangent.
+    Args:
+        forward: Maps ``(residuals, tangents)`` to the output tangents.
+        backward: Maps ``(residuals, cotangents)`` to one array for each tangent. An unused
+            output's cotangent is ``None``, which tells it from one that happens to be zero.
+        residuals: The arrays that the map depends on, but need not be linear in.
+        tangents: The arrays that the map is linear in.
     """
-    return _linear_p.bind(*known, *tangents, forward=forward, backward=backward, split=len(known))
+    return _linear_map_p.bind(
+        *residuals, *tangents, forward=forward, backward=backward, split=len(residuals)
+    )
 
 
-def _apply(*operands: Any, forward: Map, backward: Map, split: int) -> list[Any]:
+def _apply(
+    *operands: jax.Array, forward: LinearFunction, backward: LinearFunction, split: int
+) -> list[jax.Array]:
     return list(forward(operands[:split], operands[split:]))
 
 
-def _result_types(*types: Any, forward: Map, backward: Map, split: int) -> Any:
-    traced = jax.make_jaxpr(forward)(types[:split], types[split:])
+def _abstract_eval(
+    *avals: Aval, forward: LinearFunction, backward: LinearFunction, split: int
+) -> tuple[Sequence[Aval], Any]:
+    traced = jax.make_jaxpr(forward)(avals[:split], avals[split:])
     return traced.out_avals, traced.effects
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
-    return jvp_wrt(partial(_apply, **params), primals, moving, list(compress(tangents, moving)))
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    nonzero = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    return jvp_wrt(partial(_apply, **params), primals, nonzero, compress(tangents, nonzero))
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, forward: Map, backward: Map, split: int
-) -> list[Any]:
+    cotangents: Sequence[Tangent],
+    *operands: jax.Array | ad.UndefinedPrimal,
+    forward: LinearFunction,
+    backward: LinearFunction,
+    split: int,
+) -> list[jax.Array | None]:
     used = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
     if all(cotangent is None for cotangent in used):
         return [None] * len(operands)
@@ -56,27 +76,34 @@ def _transpose(
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, split: int, **maps: Map
-) -> Any:
+    axis: BatchAxis,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    forward: LinearFunction,
+    backward: LinearFunction,
+    split: int,
+) -> tuple[list[jax.Array], list[int]]:
     pairs = list(zip(operands, dims, strict=True))
-    known = [x if dim is None else move_batch_first(x, dim, axis) for x, dim in pairs[:split]]
+    residuals = [x if dim is None else move_batch_first(x, dim, axis) for x, dim in pairs[:split]]
+    # Every tangent is batched, because backward returns a batched array for each.
     tangents = [move_batch_first(x, dim, axis) for x, dim in pairs[split:]]
-    over_axis = partial(
+    vmap = partial(
         jax.vmap,
         in_axes=(tuple(None if dim is None else 0 for dim in dims[:split]), 0),
         axis_name=axis.name,
         spmd_axis_name=axis.spmd_name,
     )
-    forward, backward = over_axis(maps["forward"]), over_axis(maps["backward"])
-    results = linear_map(forward, backward, known, tangents)
+    results = linear_map(vmap(forward), vmap(backward), residuals, tangents)
     return results, [0] * len(results)
 
 
-_linear_p = Primitive("linear_map")
-_linear_p.multiple_results = True
-_linear_p.def_impl(_apply)
-_linear_p.def_effectful_abstract_eval(_result_types)
-mlir.register_lowering(_linear_p, mlir.lower_fun(_apply))
-ad.primitive_jvps[_linear_p] = _jvp
-ad.primitive_transposes[_linear_p] = _transpose
-batching.fancy_primitive_batchers[_linear_p] = _batch
+# Its operands are the residuals, then the tangents. The parameter `split` counts the residuals.
+_linear_map_p = Primitive("linear_map")
+_linear_map_p.multiple_results = True
+_linear_map_p.def_impl(_apply)
+_linear_map_p.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(_linear_map_p, mlir.lower_fun(_apply))
+ad.primitive_jvps[_linear_map_p] = _jvp
+ad.primitive_transposes[_linear_map_p] = _transpose
+batching.fancy_primitive_batchers[_linear_map_p] = _batch

@@ -1,4 +1,4 @@
-"""A call that JAX never splits in two.
+"""A call that JAX's partial evaluation never splits in two.
 
 Differentiation and ``scan`` split a call into the part that can run early and the rest. Between
 the two halves of a nested ``shard_map``, JAX then passes values under specs that do not compile.
@@ -7,7 +7,6 @@ the two halves of a nested ``shard_map``, JAX then passes values under specs tha
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,48 +16,60 @@ from jax.extend.core import Jaxpr
 from flax_xla_ops._core.primitives.linear_map import linear_map
 from flax_xla_ops._core.primitives.rules import jvp_wrt
 from flax_xla_ops._core.pytrees import replace_where
+from flax_xla_ops._core.types import PyTree
 
 
-def opaque_call(f: Callable[..., Any], *args: jax.Array) -> Any:
-    """``f(*args)``. Its backward pass keeps only the inputs, and recomputes what it needs."""
+def opaque_call(f: Callable[..., PyTree], *args: jax.Array) -> PyTree:
+    """Returns ``f(*args)``, computed by a single primitive.
+
+    Its backward pass saves only the inputs, and recomputes what it needs.
+    """
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
     results = _call(traced.jaxpr, *traced.consts, *args)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _run(jaxpr: Jaxpr, *operands: Any) -> list[jax.Array]:
-    count = len(operands) - len(jaxpr.invars)
-    return jax.core.eval_jaxpr(jaxpr, operands[:count], *operands[count:])
-
-
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _call(jaxpr: Jaxpr, *operands: Any) -> list[jax.Array]:
-    def run(known: Sequence[Any], _: Sequence[Any]) -> list[jax.Array]:
-        return _run(jaxpr, *known)
+def _call(jaxpr: Jaxpr, *operands: jax.Array) -> list[jax.Array]:
+    def run(residuals: Sequence[jax.Array], _: Sequence[jax.Array]) -> list[jax.Array]:
+        return _eval_jaxpr(jaxpr, *residuals)
 
-    return linear_map(run, run, operands, [])  # linear in nothing, so never transposed
+    # linear_map is the primitive that hides the call. With no tangents, it is never transposed.
+    return linear_map(run, run, operands, [])
 
 
 @partial(_call.defjvp, symbolic_zeros=True)
-def _call_jvp(jaxpr: Jaxpr, primals: Any, tangents: Any) -> tuple[list[jax.Array], list[Any]]:
+def _call_jvp(
+    jaxpr: Jaxpr, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[list[jax.Array], list[jax.Array]]:
     results = _call(jaxpr, *primals)
-    moving = [not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in tangents]
+    nonzero = [not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in tangents]
     inexact = [jnp.issubdtype(y.dtype, jnp.inexact) for y in results]
 
-    def floats(*operands: Any) -> list[jax.Array]:
-        return list(compress(_run(jaxpr, *operands), inexact))
+    def compute_inexact(*operands: jax.Array) -> list[jax.Array]:
+        return list(compress(_eval_jaxpr(jaxpr, *operands), inexact))
 
-    def forward(known: Sequence[Any], given: Sequence[Any]) -> list[jax.Array]:
-        return jvp_wrt(floats, known, moving, given)[1]
+    def forward(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> list[jax.Array]:
+        return jvp_wrt(compute_inexact, primals, nonzero, tangents)[1]
 
-    def backward(known: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[jax.Array]:
+    def backward(
+        primals: Sequence[jax.Array], cotangents: Sequence[jax.Array | None]
+    ) -> Sequence[jax.Array]:
         used = [cotangent is not None for cotangent in cotangents]
-        _, pull_back = jax.vjp(
-            lambda *some: list(compress(floats(*replace_where(known, moving, some)), used)),
-            *compress(known, moving),
-        )
+
+        def compute_used(*perturbed: jax.Array) -> list[jax.Array]:
+            operands = replace_where(primals, nonzero, perturbed)
+            return list(compress(compute_inexact(*operands), used))
+
+        _, pull_back = jax.vjp(compute_used, *compress(primals, nonzero))
         return pull_back(list(compress(cotangents, used)))
 
     zeros = [SymbolicZero(jax.typeof(y).to_tangent_aval()) for y in results]
-    pushed = linear_map(forward, backward, primals, list(compress(tangents, moving)))
-    return results, replace_where(zeros, inexact, pushed)
+    out_tangents = linear_map(forward, backward, primals, list(compress(tangents, nonzero)))
+    return results, replace_where(zeros, inexact, out_tangents)
+
+
+def _eval_jaxpr(jaxpr: Jaxpr, *operands: jax.Array) -> list[jax.Array]:
+    """Evaluates ``jaxpr`` on its constants followed by its arguments."""
+    num_consts = len(operands) - len(jaxpr.invars)
+    return jax.core.eval_jaxpr(jaxpr, operands[:num_consts], *operands[num_consts:])

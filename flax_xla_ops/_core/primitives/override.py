@@ -1,9 +1,9 @@
-"""Primitives that differ from one of lax's only in how the CPU runs them.
+"""Primitives that differ from one of lax's only in how they are lowered.
 
-A twin takes its stock primitive's parameters and borrows its rules: each rule
-traces what JAX would do and puts the twin back wherever the stock primitive
-appears. So types, gradients and batching are stock's by construction, and every
-derivative of any order reaches the tuned lowering.
+An override takes its stock primitive's parameters and borrows its rules: each rule traces what
+JAX would do, then puts the override back wherever the stock primitive appears. So types,
+gradients and batching are stock's by construction, and derivatives of any order reach the
+override's lowering. The stock primitive itself is never modified.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,80 +16,98 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 
 from flax_xla_ops._core.jaxprs import call_replacing_primitive, call_rewritten
-from flax_xla_ops._core.primitives.rules import jvp_wrt, make_primitive
+from flax_xla_ops._core.primitives.rules import BatchAxis, Tangent, jvp_wrt, make_primitive
+from flax_xla_ops._core.types import Aval, PyTree
 
 
 class LoweringOverride:
-    """The twin of a primitive whose gradients JAX can derive from its forward mode.
+    """A copy of a lax primitive that can be given a lowering of its own.
 
-    It has one more parameter, ``mapped``, which is true once ``vmap`` has folded
-    calls that share no operand into one.
+    It has no transpose rule, so it suits a primitive such as ``sort``, whose JVP never applies
+    the primitive to tangents alone. It takes one more parameter than stock's, ``mapped``, which is
+    true once ``vmap`` has merged calls that share no operand into one.
+
+    Args:
+        stock: The primitive to copy.
+        prefix: Goes before stock's name, to name the copy in jaxprs.
+
+    Attributes:
+        primitive: The copy, whose lowering is yet to be registered.
     """
 
     def __init__(self, stock: Primitive, prefix: str = "tuned") -> None:
         self._stock = stock
-        self.primitive = make_primitive(f"{prefix}_{stock.name}", self._result_type)
+        self.primitive = make_primitive(f"{prefix}_{stock.name}", self._abstract_eval)
         self.primitive.multiple_results = stock.multiple_results
         ad.primitive_jvps[self.primitive] = self._jvp
         batching.fancy_primitive_batchers[self.primitive] = self._batch
 
-    def call(self, stock_code: Callable[..., Any], *operands: Any, mapped: bool = False) -> Any:
-        """Calls ``stock_code`` with the twin swapped in."""
-        twin = partial(self.primitive.bind, mapped=mapped)
-        return call_replacing_primitive(self._stock, twin, stock_code, *operands)
+    def call(self, f: Callable[..., PyTree], *operands: PyTree, mapped: bool = False) -> PyTree:
+        """Returns ``f(*operands)``, overriding the stock primitive at the top level of ``f``."""
+        bind = partial(self.primitive.bind, mapped=mapped)
+        return call_replacing_primitive(self._stock, bind, f, *operands)
 
-    def replace_eqn(self, eqn: JaxprEqn, mapped: bool = False) -> JaxprEqn:
-        """An equation of the stock primitive, on the twin."""
-        return eqn.replace(primitive=self.primitive, params=eqn.params | {"mapped": mapped})
+    def wrap(self, f: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """Returns ``f``, with the stock primitive overridden at any depth.
 
-    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """``function``, with the twin swapped in at any depth. Its keywords are static."""
+        Positional arguments are traced, and keyword arguments are static.
+        """
 
-        def swap(eqn: Any) -> Any:
+        def rule(eqn: JaxprEqn) -> JaxprEqn | None:
             return self.replace_eqn(eqn) if eqn.primitive is self._stock else None
 
-        return lambda *arrays, **static: call_rewritten(swap, partial(function, **static), *arrays)
+        return lambda *arrays, **static: call_rewritten(rule, partial(f, **static), *arrays)
 
-    def bind_stock(self, *operands: jax.Array, mapped: bool, **params: Any) -> Any:
+    def replace_eqn(self, eqn: JaxprEqn, mapped: bool = False) -> JaxprEqn:
+        """Converts an equation of the stock primitive to one of the override."""
+        return eqn.replace(primitive=self.primitive, params=eqn.params | {"mapped": mapped})
+
+    def bind_stock(self, *operands: jax.Array, mapped: bool, **params: Any) -> PyTree:
+        """Applies the stock primitive, given the override's parameters."""
         return self._stock.bind(*operands, **params)
 
-    def _result_type(self, *types: Any, mapped: bool, **params: Any) -> Any:
-        result, _effects = self._stock.abstract_eval(*types, **params)
+    def _abstract_eval(self, *avals: Aval, mapped: bool, **params: Any) -> Aval | Sequence[Aval]:
+        result, _effects = self._stock.abstract_eval(*avals, **params)
         return result
 
-    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    def _jvp(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
+    ) -> tuple[PyTree, PyTree]:
+        nonzero = [not isinstance(tangent, ad.Zero) for tangent in tangents]
 
-        def stock_jvp(primals: Any, given: Any) -> Any:
-            return jvp_wrt(partial(self.bind_stock, **params), primals, moving, given)
+        def stock_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> PyTree:
+            return jvp_wrt(partial(self.bind_stock, **params), primals, nonzero, tangents)
 
-        given = list(compress(tangents, moving))
-        results, pushed = self.call(stock_jvp, primals, given, mapped=params["mapped"])
-        return results, jax.tree.map(_symbolic_if_integer, results, pushed)
+        results, out_tangents = self.call(
+            stock_jvp, primals, list(compress(tangents, nonzero)), mapped=params["mapped"]
+        )
+        return results, jax.tree.map(_replace_float0_with_zero, results, out_tangents)
 
-    def _batch(self, _: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+    def _batch(
+        self, _: BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+    ) -> tuple[PyTree, PyTree]:
         if all(dim is None for dim in dims):
-            results, dim = self.primitive.bind(*operands, **params), None
+            results, out_dim = self.primitive.bind(*operands, **params), None
         else:
             batched = jax.vmap(partial(self.bind_stock, **params), tuple(dims))
             mapped = params["mapped"] or None not in dims
-            results, dim = self.call(batched, *operands, mapped=mapped), 0
-        return results, [dim] * len(results) if self._stock.multiple_results else dim
-
-
-def _symbolic_if_integer(result: jax.Array, tangent: Any) -> Any:
-    kind = jax.typeof(result).to_tangent_aval()
-    return ad.Zero(kind) if kind.dtype == jax.dtypes.float0 else tangent
+            results, out_dim = self.call(batched, *operands, mapped=mapped), 0
+        return results, [out_dim] * len(results) if self._stock.multiple_results else out_dim
 
 
 class BilinearOverride(LoweringOverride):
-    """The twin of a primitive that is linear in each of its two operands."""
+    """The override of a primitive that is linear in each of two operands, as a matmul is.
+
+    It adds a transpose rule, so that both gradients use the override too.
+    """
 
     def __init__(self, stock: Primitive, prefix: str = "tuned") -> None:
         super().__init__(stock, prefix)
         ad.primitive_transposes[self.primitive] = self._transpose
 
-    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    def _jvp(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
+    ) -> tuple[jax.Array, Tangent]:
         bind, (lhs, rhs) = partial(self.primitive.bind, **params), primals
         pairs = (tangents[0], rhs), (lhs, tangents[1])
         terms = [bind(*pair) for pair in pairs if not any(isinstance(x, ad.Zero) for x in pair)]
@@ -98,18 +116,28 @@ class BilinearOverride(LoweringOverride):
         return result, reduce(ad.add_tangents, terms, zero)
 
     def _transpose(
-        self, cotangent: Any, lhs: Any, rhs: Any, **params: Any
+        self,
+        cotangent: Tangent,
+        lhs: jax.Array | ad.UndefinedPrimal,
+        rhs: jax.Array | ad.UndefinedPrimal,
+        **params: Any,
     ) -> tuple[jax.Array | None, jax.Array | None]:
         if isinstance(cotangent, ad.Zero):
             return None, None
-        by_lhs = ad.is_undefined_primal(lhs)
-        linear, known = (lhs, rhs) if by_lhs else (rhs, lhs)
+        wrt_lhs = ad.is_undefined_primal(lhs)
+        linear, known = (lhs, rhs) if wrt_lhs else (rhs, lhs)
 
-        def transposed(cotangent: jax.Array, known: jax.Array) -> Any:
+        def stock_transpose(cotangent: jax.Array, known: jax.Array) -> jax.Array:
             def apply(x: jax.Array) -> jax.Array:
-                return self.bind_stock(*((x, known) if by_lhs else (known, x)), **params)
+                return self.bind_stock(*((x, known) if wrt_lhs else (known, x)), **params)
 
             return jax.linear_transpose(apply, linear.aval)(cotangent)[0]
 
-        result = self.call(transposed, cotangent, known, mapped=params["mapped"])
-        return (result, None) if by_lhs else (None, result)
+        result = self.call(stock_transpose, cotangent, known, mapped=params["mapped"])
+        return (result, None) if wrt_lhs else (None, result)
+
+
+def _replace_float0_with_zero(result: jax.Array, tangent: jax.Array) -> Tangent:
+    """Returns ``tangent``, or the symbolic zero that JAX expects for an integer ``result``."""
+    aval = jax.typeof(result).to_tangent_aval()
+    return ad.Zero(aval) if aval.dtype == jax.dtypes.float0 else tangent

@@ -1,14 +1,9 @@
-"""Primitives with backward rules of their own that keep forward mode.
+"""Builds a new primitive, and the derivative and batching rules that several share."""
 
-``jax.custom_vjp`` loses ``jvp`` and ``hessian``. A linear primitive whose
-transpose is another such primitive loses nothing: JAX derives reverse mode, and
-every higher derivative, from the pair.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import compress
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,34 +12,62 @@ from jax.interpreters import ad, batching
 
 from flax_xla_ops._core.manual_axes import match_vma
 from flax_xla_ops._core.pytrees import replace_where
+from flax_xla_ops._core.types import Aval, PyTree, SpecEntry
+
+Tangent: TypeAlias = jax.Array | ad.Zero
+"""A tangent or cotangent as a primitive's rules get it: an array, or a symbolic zero."""
 
 
-def make_primitive(name: str, result_type: Callable[..., Any]) -> Primitive:
-    """A primitive whose eager calls compile its lowering, which is yet to be registered."""
+class BatchAxis(Protocol):
+    """What JAX tells a batching rule about the axis that ``vmap`` maps over."""
+
+    name: Hashable
+    size: int
+    spmd_name: tuple[Hashable, ...] | None
+    explicit_mesh_axis: SpecEntry
+
+
+def make_primitive(name: str, abstract_eval: Callable[..., Aval | Sequence[Aval]]) -> Primitive:
+    """Returns a primitive that needs only a lowering to run, because eager calls compile it."""
     primitive = Primitive(name)
 
     @lru_cache(maxsize=4096)
-    def compiled(**params: Any) -> Callable[..., jax.Array]:
+    def jit_with_params(**params: Any) -> Callable[..., jax.Array]:
         return jax.jit(partial(primitive.bind, **params))
 
     def run_eagerly(*operands: jax.Array, **params: Any) -> jax.Array:
-        with jax.disable_jit(False):
-            return compiled(**params)(*operands)
+        with jax.disable_jit(False):  # with jit disabled, this would recurse forever
+            return jit_with_params(**params)(*operands)
 
     primitive.def_impl(run_eagerly)
-    primitive.def_abstract_eval(result_type)
+    primitive.def_abstract_eval(abstract_eval)
     return primitive
 
 
 def bind_matching_vma(primitive: Primitive, *operands: jax.Array, **params: Any) -> jax.Array:
-    """Applies ``primitive``, making its operands vary alike under ``shard_map``."""
+    """Applies ``primitive``, first casting its operands to vary over the same manual axes."""
     return primitive.bind(*match_vma(operands), **params)
 
 
-def def_transposes(forward: Primitive, backward: Primitive) -> None:
-    """Declares two primitives linear in their first operand, and mutual transposes.
+def jvp_wrt(
+    f: Callable[..., PyTree],
+    primals: Sequence[PyTree],
+    flags: Sequence[bool],
+    tangents: Iterable[PyTree],
+) -> tuple[PyTree, PyTree]:
+    """Computes ``jax.jvp`` with respect to the flagged primals, given only their tangents."""
+    return jax.jvp(
+        lambda *flagged: f(*replace_where(primals, flags, flagged)),
+        list(compress(primals, flags)),
+        list(tangents),
+    )
 
-    They take the same parameters. Further operands are integers, such as indices.
+
+def def_transposes(forward: Primitive, backward: Primitive) -> None:
+    """Declares two primitives to be linear in their first operand, and each other's transpose.
+
+    JAX derives forward mode, reverse mode and every higher derivative from the pair. Both take
+    the same parameters, and any further operands are integers, such as indices.
     """
     for primitive, other in (forward, backward), (backward, forward):
         ad.primitive_jvps[primitive] = partial(_linear_jvp, primitive)
@@ -52,7 +75,7 @@ def def_transposes(forward: Primitive, backward: Primitive) -> None:
 
 
 def _linear_jvp(
-    primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+    primitive: Primitive, primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
 ) -> tuple[jax.Array, jax.Array]:
     tangent = ad.instantiate_zeros(tangents[0])
     return (
@@ -62,44 +85,43 @@ def _linear_jvp(
 
 
 def _linear_transpose(
-    transposed: Primitive, cotangent: Any, operand: Any, *indices: Any, **params: Any
+    transpose: Primitive,
+    cotangent: Tangent,
+    operand: ad.UndefinedPrimal,
+    *indices: jax.Array,
+    **params: Any,
 ) -> list[jax.Array | None]:
     result = None
     if not isinstance(cotangent, ad.Zero):
-        result = bind_matching_vma(transposed, cotangent, *indices, **params)
+        result = bind_matching_vma(transpose, cotangent, *indices, **params)
         if jax.typeof(result).sharding.spec != operand.aval.sharding.spec:
             result = jax.reshard(result, operand.aval.sharding)
     return [result, *[None] * len(indices)]
 
 
-def move_batch_first(x: jax.Array, dim: int | None, axis: Any) -> jax.Array:
-    """In a batching rule, moves ``vmap``'s dimension to the front, or adds it there."""
-    if dim is None:
-        x, dim = batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
-    x = jnp.moveaxis(x, dim, 0)
-    first, *rest = jax.typeof(x).sharding.spec
-    if axis.explicit_mesh_axis and first is None:
-        return jax.reshard(x, jax.P(axis.explicit_mesh_axis, *rest))
-    return x
-
-
 def def_leading_batching(primitive: Primitive) -> None:
-    """Gives ``vmap`` to a primitive that takes any number of leading dimensions."""
+    """Defines ``vmap`` for a primitive that accepts any number of leading batch dimensions."""
 
     def rule(
-        axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+        axis: BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
     ) -> tuple[jax.Array, int | None]:
         if all(dim is None for dim in dims):
             return primitive.bind(*operands, **params), None
-        leading = [move_batch_first(x, dim, axis) for x, dim in zip(operands, dims, strict=True)]
-        return bind_matching_vma(primitive, *leading, **params), 0
+        batched = [move_batch_first(x, dim, axis) for x, dim in zip(operands, dims, strict=True)]
+        return bind_matching_vma(primitive, *batched, **params), 0
 
     batching.fancy_primitive_batchers[primitive] = rule
 
 
-def jvp_wrt(
-    f: Callable[..., Any], primals: Sequence[Any], flags: Sequence[bool], tangents: Sequence[Any]
-) -> Any:
-    """``jax.jvp`` by the flagged arguments alone. ``tangents`` are theirs."""
-    varied = list(compress(primals, flags))
-    return jax.jvp(lambda *some: f(*replace_where(primals, flags, some)), varied, list(tangents))
+def move_batch_first(x: jax.Array, dim: int | None, axis: BatchAxis) -> jax.Array:
+    """Moves ``vmap``'s dimension ``dim`` to the front, or broadcasts one there if it is ``None``.
+
+    That dimension is then sharded over the same Explicit axes as ``vmap``'s inputs.
+    """
+    if dim is None:
+        x, dim = batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
+    x = jnp.moveaxis(x, dim, 0)
+    batch_entry, *other_entries = jax.typeof(x).sharding.spec
+    if axis.explicit_mesh_axis and batch_entry is None:
+        return jax.reshard(x, jax.P(axis.explicit_mesh_axis, *other_entries))
+    return x

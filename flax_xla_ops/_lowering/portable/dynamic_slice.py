@@ -1,8 +1,11 @@
-"""Dynamic slices and updates that XLA runs in place, in both passes of a loop."""
+"""Dynamic slices and updates that XLA runs in place, in a loop's forward and backward passes.
+
+lax still checks and normalises the arguments: each function traces lax's own, and replaces the
+primitive that it binds.
+"""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,7 @@ from flax_xla_ops._core.jaxprs import call_replacing_primitive
 from flax_xla_ops._core.meshes import auto_partition
 from flax_xla_ops._core.primitives.linear_map import linear_map
 from flax_xla_ops._core.specs import inherit_spec
+from flax_xla_ops._core.types import PyTree, Shape
 from flax_xla_ops._lowering.portable.fusion import fusion_barrier, fusion_barrier_with_token
 from flax_xla_ops._lowering.portable.sharded_slice import (
     Dims,
@@ -24,40 +28,69 @@ from flax_xla_ops._lowering.portable.sharded_slice import (
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def read_slice(operand: jax.Array, start_indices: Any, sizes: Any, negative: Any) -> jax.Array:
-    def read(operand: jax.Array, *starts: jax.Array, slice_sizes: Any) -> jax.Array:
-        return _read(dims, slice_sizes, operand, _clamped(starts, operand.shape, slice_sizes))
-
+def read_slice(
+    operand: jax.Array,
+    start_indices: PyTree,
+    sizes: Shape,
+    allow_negative_indices: bool | tuple[bool, ...],
+) -> jax.Array:
+    """Computes ``lax.dynamic_slice``."""
     dims = find_sliced_dims(operand, sizes)
-    stock = partial(lax.dynamic_slice, slice_sizes=sizes, allow_negative_indices=negative)
+
+    def read(operand: jax.Array, *starts: jax.Array, slice_sizes: Shape) -> jax.Array:
+        return _read(dims, slice_sizes, operand, _clamp_starts(starts, operand.shape, slice_sizes))
+
+    stock = partial(
+        lax.dynamic_slice, slice_sizes=sizes, allow_negative_indices=allow_negative_indices
+    )
     run = partial(call_replacing_primitive, primitives.dynamic_slice_p, read, stock)
-    kind = jax.typeof(operand)
-    spec = inherit_spec(kind, sizes) if len(sizes) == kind.ndim else jax.P()
+    aval = jax.typeof(operand)
+    spec = inherit_spec(aval, sizes) if len(sizes) == aval.ndim else jax.P()  # else lax raises
     return auto_partition(run, (operand, start_indices), spec)
 
 
 @partial(jax.jit, static_argnums=3)
 def write_slice(
-    operand: jax.Array, update: jax.Array, start_indices: Any, negative: Any
+    operand: jax.Array,
+    update: jax.Array,
+    start_indices: PyTree,
+    allow_negative_indices: bool | tuple[bool, ...],
 ) -> jax.Array:
-    def write(operand: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
-        return _write(dims, operand, update, *_clamped(starts, operand.shape, update.shape))
-
+    """Computes ``lax.dynamic_update_slice``."""
     dims = find_sliced_dims(operand, update.shape)
-    stock = partial(lax.dynamic_update_slice, allow_negative_indices=negative)
+
+    def write(operand: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
+        return _write(dims, operand, update, *_clamp_starts(starts, operand.shape, update.shape))
+
+    stock = partial(lax.dynamic_update_slice, allow_negative_indices=allow_negative_indices)
     run = partial(call_replacing_primitive, primitives.dynamic_update_slice_p, write, stock)
     return auto_partition(run, (operand, update, start_indices), jax.typeof(operand).sharding.spec)
 
 
+def _clamp_starts(starts: Starts, shape: Shape, sizes: Shape) -> list[jax.Array]:
+    """Moves ``starts`` so that a slice of ``sizes`` is in bounds.
+
+    XLA clamps too, but not once it has partitioned the op, nor in a gather's gradient.
+    """
+    return [
+        jnp.clip(start.astype("int32") if start.dtype.itemsize < 4 else start, 0, length - size)
+        for start, length, size in zip(starts, shape, sizes, strict=True)
+    ]
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _read(dims: Dims, sizes: Sequence[int], operand: jax.Array, starts: Starts) -> jax.Array:
+def _read(dims: Dims, sizes: Shape, operand: jax.Array, starts: Starts) -> jax.Array:
     return read_block(dims, operand, starts, sizes)
 
 
 @_read.defjvp
-def _read_jvp(dims: Dims, sizes: Sequence[int], primals: Any, tangents: Any) -> Any:
+def _read_jvp(
+    dims: Dims, sizes: Shape, primals: tuple[jax.Array, Starts], tangents: tuple[jax.Array, Starts]
+) -> tuple[jax.Array, jax.Array]:
+    operand, starts = primals
     # Fused into a residual, the read could follow a later write, and XLA would copy the array.
-    return fusion_barrier(_read(dims, sizes, *primals)), _read(dims, sizes, tangents[0], primals[1])
+    result = fusion_barrier(_read(dims, sizes, operand, starts))
+    return result, _read(dims, sizes, tangents[0], starts)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -67,44 +100,43 @@ def _write(dims: Dims, operand: jax.Array, update: jax.Array, *starts: jax.Array
 
 
 @_write.defjvp
-def _write_jvp(dims: Dims, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    def backward(starts: Starts, cotangents: Sequence[Any]) -> list[jax.Array]:
-        (whole,) = cotangents
-        return _exchange(dims, starts, [whole, jnp.zeros_like(whole, shape=shape)])
+def _write_jvp(
+    dims: Dims, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    update_shape, starts = primals[1].shape, primals[2:]
 
-    def forward(starts: Starts, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        return [_write(dims, *arrays, *starts)]
+    def forward(starts: Starts, tangents: Sequence[jax.Array]) -> list[jax.Array]:
+        return [_write(dims, *tangents, *starts)]
 
-    shape = primals[1].shape
-    return _write(dims, *primals), linear_map(forward, backward, primals[2:], tangents[:2])[0]
+    def backward(starts: Starts, cotangents: Sequence[jax.Array]) -> list[jax.Array]:
+        (cotangent,) = cotangents
+        return _swap_block(dims, starts, [cotangent, jnp.zeros_like(cotangent, shape=update_shape)])
+
+    return _write(dims, *primals), linear_map(forward, backward, starts, tangents[:2])[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _exchange(dims: Dims, starts: Starts, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Writes a part and returns what it replaces. This is its own transpose."""
-    whole, part = arrays
-    never, old = fusion_barrier_with_token(read_block(dims, whole, starts, part.shape))
-    # Unless the write waits for the read, XLA copies the whole array to keep them apart.
-    return [_write(dims, whole, lax.select(never, old, part), *starts), old]
+def _swap_block(dims: Dims, starts: Starts, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Maps ``[operand, update]`` to the updated operand and the block that it overwrote.
+
+    This map is its own transpose.
+    """
+    operand, update = arrays
+    never, old = fusion_barrier_with_token(read_block(dims, operand, starts, update.shape))
+    # Unless the write waits for the read, XLA copies the full array to keep them apart.
+    return [_write(dims, operand, lax.select(never, old, update), *starts), old]
 
 
-@_exchange.defjvp
-def _exchange_jvp(dims: Dims, primals: Any, tangents: Any) -> Any:
-    def backward(starts: Starts, cotangents: Sequence[Any]) -> list[jax.Array]:
-        given = next(x for x in cotangents if x is not None)
+@_swap_block.defjvp
+def _swap_block_jvp(
+    dims: Dims, primals: Sequence[Sequence[jax.Array]], tangents: Sequence[Sequence[jax.Array]]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    starts, arrays = primals
+    swap, shapes = partial(_swap_block, dims), [x.shape for x in arrays]
+
+    def backward(starts: Starts, cotangents: Sequence[jax.Array | None]) -> list[jax.Array]:
+        used = next(x for x in cotangents if x is not None)
         pairs = zip(cotangents, shapes, strict=True)
-        return exchange(
-            starts, [jnp.zeros_like(given, shape=s) if x is None else x for x, s in pairs]
-        )
+        return swap(starts, [jnp.zeros_like(used, shape=s) if x is None else x for x, s in pairs])
 
-    exchange, shapes = partial(_exchange, dims), [x.shape for x in primals[1]]
-    return exchange(*primals), linear_map(exchange, backward, primals[0], tangents[1])
-
-
-def _clamped(starts: Starts, shape: Any, sizes: Any) -> list[jax.Array]:
-    """XLA clamps too, but not once it has partitioned the op, nor in a gather's gradient."""
-    clamped = []
-    for start, length, size in zip(starts, shape, sizes, strict=True):
-        wide = start.astype("int32") if start.dtype.itemsize < 4 else start
-        clamped.append(jnp.clip(wide, 0, length - size))
-    return clamped
+    return swap(starts, arrays), linear_map(swap, backward, starts, tangents[1])

@@ -1,5 +1,10 @@
-"""Control over what XLA's CPU back end stores, and when."""
+"""Controls which intermediate arrays XLA's CPU back end stores, and when it computes them.
 
+Every function here leaves values unchanged. Several make one array wait for another by selecting
+on ``never``: a flag that is always false, but which XLA cannot know until the other is stored.
+"""
+
+from collections.abc import Sequence
 from typing import Any, cast
 
 import jax
@@ -8,72 +13,78 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from flax_xla_ops._core.primitives.rules import BatchAxis, Tangent
 from flax_xla_ops._core.types import Function
 
 
 def materialize(x: jax.Array) -> jax.Array:
-    """Makes XLA store ``x`` on the CPU, so that it is fused with nothing that reads it."""
+    """Makes XLA store ``x`` on the CPU, instead of fusing it into the ops that read it.
+
+    It also keeps an enclosing loop multi-threaded.
+    """
     return _store_p.bind(x, threaded=True)[1]
 
 
 def fusion_barrier(x: jax.Array) -> jax.Array:
-    """``materialize``, with no effect on how a loop around it is compiled."""
+    """Makes XLA store ``x`` on the CPU, without affecting how an enclosing loop is compiled."""
     return fusion_barrier_with_token(x)[1]
 
 
 def fusion_barrier_with_token(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A false flag that is not known until ``x`` is stored, and the ``fusion_barrier``.
+    """Returns a false flag that is not available until ``x`` is stored, and ``fusion_barrier(x)``.
 
-    What depends on the flag runs after whatever ``x`` was read from has been read.
+    Whatever depends on the flag runs after the inputs of ``x`` have been read.
     """
     never, x = _store_p.bind(x, threaded=False)
     return never, x
 
 
 def recompute_after(x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns both, with ``x`` made to wait until ``cotangent`` is stored.
+    """Returns both arguments, but makes ``x`` wait until ``cotangent`` is stored.
 
-    XLA runs whatever is ready, so copies of an activation that only the backward pass
-    reads would be made in the forward pass and kept. Now they are made when needed, and
-    if the activation is elementwise work on a kept array, it is not itself kept.
+    XLA runs whatever is ready, so it would make the copies of an activation that only the
+    backward pass reads during the forward pass, and keep them. This delays them until they are
+    needed. An activation that is an elementwise function of a saved array is then not saved.
     """
     never, cotangent = _store_p.bind(cotangent, threaded=True)
     return lax.select(never, lax.full_like(x, 0), x), cotangent
 
 
-def schedule_after(x: jax.Array, until: jax.Array) -> jax.Array:
-    """``x``, made to wait until ``until`` could be computed. For one device only.
+def schedule_after(x: jax.Array, dependency: jax.Array) -> jax.Array:
+    """Returns ``x``, but makes it wait until ``dependency`` can be computed. For one device only.
 
-    Otherwise whatever needs no activation, such as a transformed kernel or a loop's first
-    value, is made when the step starts, and takes up memory until it is read.
+    Otherwise whatever needs no activation, such as a transformed kernel or a loop's initial
+    value, is computed when the step starts, and takes up memory until it is read.
     """
-    first = lax.slice(until, [0] * until.ndim, [1] * until.ndim).reshape(())
+    first = lax.slice(dependency, [0] * dependency.ndim, [1] * dependency.ndim).reshape(())
     never = fusion_barrier(lax.ne(first, first) & lax.eq(first, first))
     return lax.select(never, lax.full_like(x, 1), x)
 
 
 def prevent_cse(x: jax.Array, reader: int) -> jax.Array:
-    """``x``, written differently for each ``reader``.
+    """Returns ``x``, but blocks common-subexpression elimination between different ``reader``s.
 
-    XLA merges equal computations, and stores any that has a reduction among several
-    readers. Computations on these copies stay apart, and fuse into their one reader.
+    XLA merges equal computations, and stores any that has a reduction among several readers.
+    Computations on these copies stay apart, and each fuses into its one reader.
     """
-    return lax.select(lax.ne(x, x), x + (reader + 1), x)
+    return lax.select(lax.ne(x, x), x + (reader + 1), x)  # the sum is used only where x is NaN
 
 
-def remat_jvp(push_forward: Function) -> Function:
-    """Makes the backward pass keep the arguments of ``push_forward``, and nothing that it makes."""
+def remat_jvp(jvp: Function) -> Function:
+    """Makes the backward pass save the arguments of a JVP rule, and recompute everything else."""
     if jax.sharding.get_abstract_mesh().manual_axes:  # here, vmap can fail on a checkpoint
-        return push_forward
-    return cast(Function, jax.checkpoint(push_forward, prevent_cse=False))
+        return jvp
+    return cast(Function, jax.checkpoint(jvp, prevent_cse=False))
 
 
-def _through_idle_loop(x: jax.Array, *, threaded: bool) -> tuple[jax.Array, jax.Array]:
-    """Passes ``x`` through a loop that never runs, and so copies nothing.
+def _store_on_cpu(x: jax.Array, *, threaded: bool) -> tuple[jax.Array, jax.Array]:
+    """Passes ``x`` through a loop that never runs, which stores it without copying it.
 
-    XLA drops barriers before it fuses, but by then it is too late to drop the loop that
-    they hid. JAX 0.12 compiles a loop around this one into a single kernel, on one thread,
-    unless it holds something like the sort that ``threaded`` adds.
+    A plain optimisation barrier would not do, because XLA removes barriers before it fuses. By
+    then, though, it is too late to remove the loop whose condition they hid.
+
+    JAX 0.12 compiles a loop around this one into a single kernel, on one thread, unless it holds
+    something like the sort that ``threaded`` adds.
     """
     flags, x = lax.while_loop(
         lambda state: state[0][0],
@@ -86,21 +97,26 @@ def _through_idle_loop(x: jax.Array, *, threaded: bool) -> tuple[jax.Array, jax.
     return flags[0], x
 
 
-def _store_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    no_tangent = ad.Zero(jax.typeof(np.False_).to_tangent_aval())
-    return _store_p.bind(*primals, **params), [no_tangent, _store_p.bind(*tangents, **params)[1]]
+def _store_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: Any
+) -> tuple[list[jax.Array], list[Tangent]]:
+    zero = ad.Zero(jax.typeof(np.False_).to_tangent_aval())
+    return _store_p.bind(*primals, **params), [zero, _store_p.bind(*tangents, **params)[1]]
 
 
-def _batch_store(_: Any, operands: Any, dims: Any, **params: Any) -> Any:
+def _store_batch(
+    _: BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+) -> tuple[list[jax.Array], list[int | None]]:
     return _store_p.bind(*operands, **params), [None, *dims]
 
 
+# Maps x to (never, x). Off the CPU, it does nothing.
 _store_p = Primitive("store")
 _store_p.multiple_results = True
 _store_p.def_impl(lambda x, threaded: (np.False_, x))
 _store_p.def_abstract_eval(lambda x, threaded: (jax.typeof(np.False_), x))
 mlir.register_lowering(_store_p, mlir.lower_fun(_store_p.impl))
-mlir.register_lowering(_store_p, mlir.lower_fun(_through_idle_loop), platform="cpu")
+mlir.register_lowering(_store_p, mlir.lower_fun(_store_on_cpu), platform="cpu")
 ad.primitive_jvps[_store_p] = _store_jvp
 ad.primitive_transposes[_store_p] = lambda cotangents, x, threaded: cotangents[1:]
-batching.fancy_primitive_batchers[_store_p] = _batch_store
+batching.fancy_primitive_batchers[_store_p] = _store_batch

@@ -1,4 +1,4 @@
-"""Reads any of lax's convolutions as a ``Problem``.
+"""Reduces any of lax's convolutions to a ``Problem``.
 
 JAX expresses both gradients of a convolution as further convolutions, so they
 arrive here like any other and are recognised by their geometry alone.
@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from flax_xla_ops._core.arguments import IntPairs
 from flax_xla_ops._core.shapes import is_static
+from flax_xla_ops._core.types import OutSharding
 from flax_xla_ops._core.windows import WindowDim
 from flax_xla_ops._lowering.partitioning import AutoPartitioning
 from flax_xla_ops._lowering.portable.conv.problem import Problem
@@ -37,25 +39,26 @@ class LaxConv:
     feature_group_count: int
     batch_group_count: int
     precision: Any
-    preferred_element_type: Any
-    out_sharding: Any
+    preferred_element_type: DTypeLike | None
+    out_sharding: OutSharding
 
     def result_dtype(self, operand: np.dtype) -> np.dtype:
-        wanted = self.preferred_element_type
-        return np.dtype(operand if wanted is None else wanted)
+        preferred = self.preferred_element_type
+        return np.dtype(operand if preferred is None else preferred)
 
     def as_problem(
-        self, lhs: Any, rhs: Any, partitioning: AutoPartitioning, mapped: bool
+        self, lhs: jax.Array, rhs: jax.Array, partitioning: AutoPartitioning, mapped: bool
     ) -> Problem | None:
-        """``None`` if there is nothing to compute, or only lax knows how."""
+        """Returns the canonical form, or ``None`` if it is empty or only lax can compute it."""
         lhs_spec, rhs_spec, _ = self.dimension_numbers
         batch, _, *sizes = (lhs.shape[d] for d in lhs_spec)
         features, inputs, *window = (rhs.shape[d] for d in rhs_spec)
-        dtype = _accumulator(lhs.dtype, self.result_dtype(lhs.dtype))
+        dtype = _choose_accumulator(lhs.dtype, self.result_dtype(lhs.dtype))
         if dtype is None or not is_static(features, *sizes, *window):
             return None
         window_dims = tuple(
-            self._axis(d, *pair) for d, pair in enumerate(zip(sizes, window, strict=True))
+            self._make_window_dim(d, *pair)
+            for d, pair in enumerate(zip(sizes, window, strict=True))
         )
         if any(size == 0 for size in (*lhs.shape, *rhs.shape, *(a.out for a in window_dims))):
             return None
@@ -63,7 +66,7 @@ class LaxConv:
         kernel_gradient = self._is_kernel_gradient(window_dims)
         if kernel_gradient:
             examples, inputs = inputs, examples
-            window_dims = tuple(window_dim.by_window() for window_dim in window_dims)
+            window_dims = tuple(window_dim.swap_outputs_and_taps() for window_dim in window_dims)
         if not is_static(inputs):
             return None
         groups = self.feature_group_count * self.batch_group_count
@@ -81,16 +84,22 @@ class LaxConv:
             batch_is_symbolic=not is_static(examples),
         )
 
-    def operands(
+    def convert_operands(
         self, lhs: jax.Array, rhs: jax.Array, problem: Problem
     ) -> tuple[jax.Array, jax.Array]:
-        """Lays the operands out as ``problem`` wants them."""
-        (batch, feature, *spatial), (out, summed, *window), _ = self.dimension_numbers
+        """Converts the operands to the layout and dtype of ``problem``."""
+        (batch, feature, *spatial), (out, contracted, *window), _ = self.dimension_numbers
         if problem.kernel_gradient:
-            x, other = lhs.transpose(feature, *spatial, batch), rhs.transpose(summed, *window, out)
+            x, other = (
+                lhs.transpose(feature, *spatial, batch),
+                rhs.transpose(contracted, *window, out),
+            )
             groups_in_examples = self.feature_group_count
         else:
-            x, other = lhs.transpose(batch, *spatial, feature), rhs.transpose(*window, summed, out)
+            x, other = (
+                lhs.transpose(batch, *spatial, feature),
+                rhs.transpose(*window, contracted, out),
+            )
             groups_in_examples = self.batch_group_count
             if out != rhs.ndim - 1 and not problem.on_a_mesh:  # so the kernel is copied
                 other = schedule_after(other, x)
@@ -101,21 +110,21 @@ class LaxConv:
             return x.astype(problem.dtype), other.astype(problem.dtype)
         return x, other
 
-    def result(self, solved: jax.Array, problem: Problem, operand: np.dtype) -> jax.Array:
-        """Lays ``problem``'s solution out as lax would."""
+    def convert_result(self, solved: jax.Array, problem: Problem, operand: np.dtype) -> jax.Array:
+        """Converts the solution of ``problem`` to the layout and dtype that lax returns."""
         last = solved.ndim - 1
         batch = last - 1 if problem.kernel_gradient else 0
         order = [batch, last, *(d for d in range(last) if d != batch)]
-        placed = [order[d] for d in np.argsort(self.dimension_numbers.out_spec)]
-        return solved.transpose(placed).astype(self.result_dtype(operand))
+        permutation = [order[d] for d in np.argsort(self.dimension_numbers.out_spec)]
+        return solved.transpose(permutation).astype(self.result_dtype(operand))
 
-    def _axis(self, d: int, size: int, window: int) -> WindowDim:
+    def _make_window_dim(self, d: int, size: int, window: int) -> WindowDim:
         steps = (self.window_strides[d], self.rhs_dilation[d], self.lhs_dilation[d])
         low, high = map(int, self.padding[d])
         return WindowDim.padded(size, window, (low, high), *map(int, steps))
 
     def _is_kernel_gradient(self, window_dims: Sequence[WindowDim]) -> bool:
-        """Either answer gives the same values; the right one gives them faster."""
+        """Guesses from the geometry. A wrong guess gives the same values, only more slowly."""
         batch, feature = self.dimension_numbers.lhs_spec[:2]
         swapped = batch > feature
         taps = math.prod(window_dim.window for window_dim in window_dims)
@@ -127,11 +136,13 @@ class LaxConv:
         return swapped and positions <= largest_kernel
 
 
-def _accumulator(operand: np.dtype, result: np.dtype) -> np.dtype | None:
+def _choose_accumulator(operand: np.dtype, result: np.dtype) -> np.dtype | None:
     if jnp.issubdtype(result, jnp.integer):  # wrapping sums agree in any order
         exotic = not jnp.issubdtype(operand, jnp.integer) or jnp.iinfo(operand).bits < 8
         return None if exotic else result
     if not jnp.issubdtype(result, jnp.inexact):
         return None
-    wide = [t for t in (operand, result) if jnp.issubdtype(t, jnp.inexact) and t.itemsize > 2]
-    return np.result_type(np.float32, *wide)
+    full_precision = [
+        t for t in (operand, result) if jnp.issubdtype(t, jnp.inexact) and t.itemsize > 2
+    ]
+    return np.result_type(np.float32, *full_precision)

@@ -10,7 +10,7 @@ from flax_xla_ops._lowering.partitioning import AutoPartitioning
 from flax_xla_ops._lowering.portable.conv.canonical import LaxConv
 from flax_xla_ops._lowering.portable.conv.planner import Plan, plan
 from flax_xla_ops._lowering.portable.conv.problem import Problem
-from flax_xla_ops._lowering.portable.conv.simplify import simplified
+from flax_xla_ops._lowering.portable.conv.simplify import simplify_before
 
 
 def convolve(
@@ -27,5 +27,6 @@ def convolve(
     problem = conv.as_problem(lhs, rhs, partitioning, mapped)
     if problem is None:
         return lax.conv_general_dilated_p.bind(lhs, rhs, **params | {"out_sharding": None})
-    solve = simplified(lambda x, other, final: planner(final).method(x, other, final))
-    return conv.result(solve(*conv.operands(lhs, rhs, problem), problem), problem, lhs.dtype)
+    solve = simplify_before(lambda x, other, final: planner(final).method(x, other, final))
+    solution = solve(*conv.convert_operands(lhs, rhs, problem), problem)
+    return conv.convert_result(solution, problem, lhs.dtype)

@@ -13,23 +13,25 @@ from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import recompute_after, schedule_after
 from flax_xla_ops._lowering.portable.unrolling import map_range
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling
-from flax_xla_ops._lowering.portable.windows.taps import take, tap
+from flax_xla_ops._lowering.portable.windows.taps import strided_slice, tap
 
 
-def in_chunks(inner: Method, size: int) -> Method:
-    """A loop over ``size`` examples at a time, whose temporaries stay in the cache.
+def loop_over_chunks(inner: Method, size: int) -> Method:
+    """Loops over ``size`` examples at a time, so that temporaries stay in the cache.
 
     For one device only.
     """
 
-    def chunks(x: jax.Array) -> jax.Array:
+    def split_chunks(x: jax.Array) -> jax.Array:
         return x.reshape(-1, size, *x.shape[1:])
 
     def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-        def of_chunk(index: jax.Array) -> jax.Array:
-            return inner(take(x, [0], [(index * size, size, 1)]), w, replace(problem, batch=size))
+        def solve_chunk(index: jax.Array) -> jax.Array:
+            return inner(
+                strided_slice(x, [0], [(index * size, size, 1)]), w, replace(problem, batch=size)
+            )
 
-        return lax.collapse(map_range(of_chunk, problem.batch // size, x), 0, 2)
+        return lax.collapse(map_range(solve_chunk, problem.batch // size, x), 0, 2)
 
     def kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
         def add(total: jax.Array, chunk: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -37,13 +39,13 @@ def in_chunks(inner: Method, size: int) -> Method:
 
         zero = jnp.zeros((*problem.window, problem.inputs, g.shape[-1]), problem.dtype)
         x, g = recompute_after(x, g)
-        return lax.scan(add, schedule_after(zero, g), (chunks(x), chunks(g)))[0]
+        return lax.scan(add, schedule_after(zero, g), (split_chunks(x), split_chunks(g)))[0]
 
     return Method(f"{inner.name}, in chunks of {size}", output, kernel_gradient)
 
 
-def with_late_kernel(inner: Method) -> Method:
-    """For a method that makes a larger kernel. For one device only."""
+def delay_kernel(inner: Method) -> Method:
+    """Makes the kernel wait for the input, for a method that enlarges it. For one device only."""
 
     def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
         return inner(x, schedule_after(w, x), problem)
@@ -51,8 +53,8 @@ def with_late_kernel(inner: Method) -> Method:
     return Method(inner.name, output, inner)
 
 
-def on_whole_channels(inner: Method) -> Method:
-    """Gathers split channels once, up front. For groups that would straddle devices."""
+def unshard_channels(inner: Method) -> Method:
+    """All-gathers sharded channels once, up front, for groups that would straddle devices."""
 
     def solve(x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
         return constrain_unsharded(
@@ -62,26 +64,30 @@ def on_whole_channels(inner: Method) -> Method:
     return Method(inner.name, solve, solve)
 
 
-def one_group(problem: Problem) -> Problem:
+def single_group_problem(problem: Problem) -> Problem:
     return replace(problem, groups=1)
 
 
-def group_by_group(inner: Method) -> Method:
-    """A loop over the groups, each a dense convolution."""
+def loop_over_groups(inner: Method) -> Method:
+    """Loops over the groups, each as a dense convolution."""
 
     def solve(x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
-        def of_group(index: jax.Array) -> jax.Array:
-            own_x = take(x, [x.ndim - 1], [(index * problem.inputs, problem.inputs, 1)])
+        def solve_group(index: jax.Array) -> jax.Array:
+            group_x = strided_slice(x, [x.ndim - 1], [(index * problem.inputs, problem.inputs, 1)])
             outputs = (index * problem.outputs, problem.outputs, 1)
-            return inner(own_x, take(other, [x.ndim - 1], [outputs]), one_group(problem))
+            return inner(
+                group_x,
+                strided_slice(other, [x.ndim - 1], [outputs]),
+                single_group_problem(problem),
+            )
 
-        result = map_range(of_group, problem.groups, None if problem.on_a_mesh else x)
+        result = map_range(solve_group, problem.groups, None if problem.on_a_mesh else x)
         return lax.collapse(jnp.moveaxis(result, 0, -2), result.ndim - 2)
 
     return Method(f"{inner.name}, group by group", solve, solve)
 
 
-def merged(problem: Problem, count: int) -> Problem:
+def merged_groups_problem(problem: Problem, count: int) -> Problem:
     return replace(
         problem,
         groups=problem.groups // count,
@@ -90,30 +96,32 @@ def merged(problem: Problem, count: int) -> Problem:
     )
 
 
-def merging_groups(inner: Method, count: int) -> Method:
+def merge_groups(inner: Method, count: int) -> Method:
     """Joins every ``count`` groups into one with a block-diagonal kernel.
 
-    The zeros waste products, but make the matrices wide enough to run at full speed.
+    The zeros waste multiplications, but make the matrices wide enough to run at full speed.
     """
 
-    def own_blocks(blocks: jax.Array, problem: Problem) -> jax.Array:
+    def mask_off_diagonal(blocks: jax.Array, problem: Problem) -> jax.Array:
         """Zeroes ``[*window, count, inputs, groups * outputs]`` off the diagonal."""
-        place = np.arange(problem.groups * problem.outputs) // problem.outputs % count
-        return jnp.where(np.arange(count)[:, None, None] == place, blocks, 0)
+        diagonal = np.arange(problem.groups * problem.outputs) // problem.outputs % count
+        return jnp.where(np.arange(count)[:, None, None] == diagonal, blocks, 0)
 
     def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-        blocks = own_blocks(jnp.expand_dims(w, -3), problem)
-        return inner(x, lax.collapse(blocks, w.ndim - 2, w.ndim), merged(problem, count))
+        blocks = mask_off_diagonal(jnp.expand_dims(w, -3), problem)
+        return inner(
+            x, lax.collapse(blocks, w.ndim - 2, w.ndim), merged_groups_problem(problem, count)
+        )
 
     def kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
-        blocks = inner(x, g, merged(problem, count))
+        blocks = inner(x, g, merged_groups_problem(problem, count))
         blocks = blocks.reshape(*problem.window, count, problem.inputs, -1)
-        return own_blocks(blocks, problem).sum(-3, problem.dtype)
+        return mask_off_diagonal(blocks, problem).sum(-3, problem.dtype)
 
     return Method(f"{inner.name}, on merged groups", output, kernel_gradient)
 
 
-def one_plane(problem: Problem) -> Problem:
+def single_plane_problem(problem: Problem) -> Problem:
     depth, *plane = problem.window_dims
     return replace(
         problem,
@@ -123,15 +131,15 @@ def one_plane(problem: Problem) -> Problem:
     )
 
 
-def plane_by_plane(inner: Method) -> Method:
-    """A dense convolution with its first axis folded away. For one device only.
+def fold_depth(inner: Method) -> Method:
+    """Folds away the first spatial dimension of a dense convolution. For one device only.
 
     Each output plane becomes an example, and the planes that it reads its channels.
     """
 
-    def planes(x: jax.Array, problem: Problem) -> jax.Array:
-        whole = (WindowDim(a.size, 1, a.size) for a in problem.window_dims[1:])
-        tiling = HaloTiling.of((problem.window_dims[0], *whole))
+    def stack_planes(x: jax.Array, problem: Problem) -> jax.Array:
+        unchanged = (WindowDim(a.size, 1, a.size) for a in problem.window_dims[1:])
+        tiling = HaloTiling.of((problem.window_dims[0], *unchanged))
         tiled = tiling.inputs(x)
         taps = [
             tap(tiled, index, tiling.window_dims) for index in range(problem.window_dims[0].window)
@@ -140,11 +148,13 @@ def plane_by_plane(inner: Method) -> Method:
 
     def output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
         w = lax.collapse(jnp.moveaxis(w, 0, -3), w.ndim - 3, w.ndim - 1)
-        y = inner(planes(x, problem), w, one_plane(problem))
+        y = inner(stack_planes(x, problem), w, single_plane_problem(problem))
         return y.reshape(x.shape[0], problem.window_dims[0].out, *y.shape[1:])
 
     def kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
-        folded = inner(planes(x, problem), lax.collapse(g, 0, 2), one_plane(problem))
+        folded = inner(
+            stack_planes(x, problem), lax.collapse(g, 0, 2), single_plane_problem(problem)
+        )
         unfolded = folded.reshape(*folded.shape[:-2], -1, problem.inputs, problem.outputs)
         return jnp.moveaxis(unfolded, -3, 0)
 

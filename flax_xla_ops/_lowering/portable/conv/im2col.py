@@ -1,7 +1,7 @@
-"""Convolution as one matrix product with its windows copied out (im2col).
+"""Convolution as one matmul with its windows copied out (im2col).
 
-No two dimensions are merged before XLA has partitioned the product, so it follows
-a split of the batch, the rows or the channels.
+No two dimensions are merged before XLA has partitioned the matmul, so it follows
+any sharding of the batch, the rows or the channels.
 """
 
 from collections.abc import Sequence
@@ -14,37 +14,40 @@ from flax_xla_ops._core.windows import WindowDims, tap_count
 from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import materialize, recompute_after
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling
-from flax_xla_ops._lowering.portable.windows.phases import Phases, by_phase, interleave
-from flax_xla_ops._lowering.portable.windows.taps import patches, tap
+from flax_xla_ops._lowering.portable.windows.phases import Phases, interleave_phases, map_phases
+from flax_xla_ops._lowering.portable.windows.taps import extract_patches, tap
 
 
-def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     tiling = HaloTiling.of(problem.window_dims, problem.partitioning)
-    x = _framed(x, tiling, problem)
+    x = _tile_input(x, tiling, problem)
     rank, grouped = len(tiling.window_dims), int(problem.groups > 1)
 
-    def apply(part: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
-        windows, part = _windows(x, window_dims), _groups_first(part, problem)
+    def apply(subkernel: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
+        windows, subkernel = (
+            _extract_windows(x, window_dims),
+            _move_groups_first(subkernel, problem),
+        )
         inside = range(windows.ndim - 1 - rank, windows.ndim)
         taps = range(grouped, grouped + rank)
-        y = _dot(windows, part, inside, [*taps, part.ndim - 2], problem)
-        return interleave(y, phases)
+        y = _dot(windows, subkernel, inside, [*taps, subkernel.ndim - 2], problem)
+        return interleave_phases(y, phases)
 
     pixel = problem.pixel_type(x.shape[grouped : -1 - rank])
-    return tiling.restore(by_phase(apply, w, tiling.window_dims, pixel))
+    return tiling.restore(map_phases(apply, w, tiling.window_dims, pixel))
 
 
-def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     tiling = HaloTiling.of(problem.window_dims, problem.partitioning)
     grouped = int(problem.groups > 1)
-    g = _groups_first(tiling.outputs(g), problem)
+    g = _move_groups_first(tiling.outputs(g), problem)
     end = g.ndim - 1
     if not problem.on_a_mesh:  # XLA would transpose both operands to merge these itself
         g = lax.collapse(g, grouped, end)
-    # A pointwise x needs no copy, but one as wide as g costs more to keep than to remake.
+    # A pointwise x needs no copy, but one as wide as g costs more to save than to recompute.
     if problem.taps > 1 or problem.on_a_mesh or problem.inputs >= problem.outputs:
-        x, g = recompute_after(tiling.gather(x), g)
-    windows = _windows(_framed(x, tiling, problem), tiling.window_dims)
+        x, g = recompute_after(tiling.all_gather(x), g)
+    windows = _extract_windows(_tile_input(x, tiling, problem), tiling.window_dims)
     if not problem.on_a_mesh:
         windows = lax.collapse(lax.collapse(windows, end), grouped, end)
     pixels = range(grouped, g.ndim - 1)
@@ -55,22 +58,22 @@ def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     return gradient.reshape(*problem.window, problem.inputs, -1)
 
 
-def _framed(x: jax.Array, tiling: HaloTiling, problem: Problem) -> jax.Array:
-    x = _groups_first(tiling.inputs(x), problem)
+def _tile_input(x: jax.Array, tiling: HaloTiling, problem: Problem) -> jax.Array:
+    x = _move_groups_first(tiling.inputs(x), problem)
     return x if problem.taps == 1 else materialize(x)
 
 
-def _windows(x: jax.Array, window_dims: WindowDims) -> jax.Array:
+def _extract_windows(x: jax.Array, window_dims: WindowDims) -> jax.Array:
     if tap_count(window_dims) > 1:
-        return patches(x, window_dims)
+        return extract_patches(x, window_dims)
     return jnp.expand_dims(tap(x, 0, window_dims), range(-1 - len(window_dims), -1))
 
 
-def _groups_first(x: jax.Array, problem: Problem) -> jax.Array:
+def _move_groups_first(x: jax.Array, problem: Problem) -> jax.Array:
     if problem.groups == 1:
         return x
-    partitioning = x.reshape(*x.shape[:-1], problem.groups, x.shape[-1] // problem.groups)
-    return jnp.moveaxis(partitioning, -2, 0)
+    grouped = x.reshape(*x.shape[:-1], problem.groups, x.shape[-1] // problem.groups)
+    return jnp.moveaxis(grouped, -2, 0)
 
 
 def _dot(
@@ -83,4 +86,4 @@ def _dot(
     return lax.collapse(jnp.moveaxis(y, 0, -2), y.ndim - 2) if groups else y
 
 
-MATRIX_PRODUCT = Method("matrix product", _output, _kernel_gradient)
+MATRIX_PRODUCT = Method("matrix product", _compute_output, _compute_kernel_gradient)

@@ -11,27 +11,27 @@ from jax import lax
 from flax_xla_ops._core.windows import WindowDims, channels_last
 from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import materialize, schedule_after
-from flax_xla_ops._lowering.portable.windows.halo_tiling import select_rows
-from flax_xla_ops._lowering.portable.windows.phases import Phases, by_phase, interleave
+from flax_xla_ops._lowering.portable.windows.halo_tiling import pad_or_crop
+from flax_xla_ops._lowering.portable.windows.phases import Phases, interleave_phases, map_phases
 
 
-def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     return _convolve(x, w, problem.window_dims, problem)
 
 
-def _output_by_phase(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    def apply(part: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
+def _compute_output_by_phase(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    def apply(subkernel: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
         rank = len(window_dims)
-        wide = lax.collapse(jnp.moveaxis(part, -2, rank), rank + 1)
+        wide = lax.collapse(jnp.moveaxis(subkernel, -2, rank), rank + 1)
         y = _convolve(x, wide, window_dims, problem)
-        return interleave(y.reshape(*y.shape[:-1], *phases, problem.outputs), phases)
+        return interleave_phases(y.reshape(*y.shape[:-1], *phases, problem.outputs), phases)
 
-    return by_phase(apply, w, problem.window_dims, problem.pixel_type(x.shape[:1]))
+    return map_phases(apply, w, problem.window_dims, problem.pixel_type(x.shape[:1]))
 
 
-def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
-    """The cotangent slides over the input, with examples and channels swapped."""
-    window_dims = tuple(window_dim.by_window() for window_dim in problem.window_dims)
+def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+    """Slides the cotangent over the input, with examples and channels swapped."""
+    window_dims = tuple(window_dim.swap_outputs_and_taps() for window_dim in problem.window_dims)
     x = x if problem.on_a_mesh else schedule_after(x, g)
     gradient = _convolve(x.swapaxes(0, -1), jnp.moveaxis(g, 0, -2), window_dims, problem)
     return jnp.moveaxis(gradient, 0, -2)
@@ -48,8 +48,8 @@ def _convolve(x: jax.Array, w: jax.Array, window_dims: WindowDims, problem: Prob
             window_dim.window > window_dim.size or output_grows
         )
         if crops or grows:
-            rows = window_dim.inputs_read()
-            x, window_dim = materialize(select_rows(x, dim, rows)), window_dim.within(rows)
+            rows = window_dim.input_range()
+            x, window_dim = materialize(pad_or_crop(x, dim, rows)), window_dim.over_inputs(rows)
         fitted.append(window_dim)
     return lax.conv_general_dilated(
         x,
@@ -64,5 +64,7 @@ def _convolve(x: jax.Array, w: jax.Array, window_dims: WindowDims, problem: Prob
     )
 
 
-NATIVE = Method("XLA's convolution", _output, _kernel_gradient)
-NATIVE_BY_PHASE = Method("XLA's convolution, phase by phase", _output_by_phase, _kernel_gradient)
+NATIVE = Method("XLA's convolution", _compute_output, _compute_kernel_gradient)
+NATIVE_BY_PHASE = Method(
+    "XLA's convolution, phase by phase", _compute_output_by_phase, _compute_kernel_gradient
+)

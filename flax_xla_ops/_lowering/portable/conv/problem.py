@@ -14,12 +14,12 @@ from flax_xla_ops._lowering.partitioning import AutoPartitioning
 
 @dataclass(frozen=True)
 class Problem:
-    """A channels-last convolution, or the gradient of one by its kernel.
+    """A channels-last convolution, or its gradient with respect to the kernel.
 
     With ``x: [batch, *size, groups*inputs]``, ``w: [*window, inputs, groups*outputs]``
     and ``y: [batch, *out, groups*outputs]``, the task is ``y`` from ``(x, w)``, or
     with ``kernel_gradient`` set, ``w``'s cotangent from ``x`` and ``y``'s cotangent.
-    An input gradient is the first task with ``input_dilation`` in place of ``stride``.
+    An input gradient is the first task with ``input_dilation`` in offsets of ``stride``.
     """
 
     kernel_gradient: bool
@@ -60,7 +60,7 @@ class Problem:
         return any(window_dim.input_dilation > 1 for window_dim in self.window_dims)
 
     def pixel_type(self, batch: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        """The output's type at one position."""
+        """Returns the output's type at one position."""
         return jax.ShapeDtypeStruct((*batch, self.groups * self.outputs), self.dtype)
 
 

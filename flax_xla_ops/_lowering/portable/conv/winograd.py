@@ -1,7 +1,7 @@
-"""Winograd's algorithm: a small square window with a quarter to a half of the products.
+"""Winograd's algorithm: a small square window with a quarter to a half of the multiplications.
 
 Each tile of the input, up to 6x6, and the kernel are evaluated at as many points, multiplied
-there, and interpolated back to a block of outputs. All three transforms are products with
+there, and interpolated back to a block of outputs. All three transforms are matmuls with
 constant matrices, which XLA runs near the machine's peak.
 """
 
@@ -18,7 +18,7 @@ from flax_xla_ops._core.windows import WindowDim
 from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import materialize, recompute_after
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling
-from flax_xla_ops._lowering.portable.windows.taps import as_strided, flat_steps, take
+from flax_xla_ops._lowering.portable.windows.taps import as_strided, flat_steps, strided_slice
 
 # Reciprocal pairs round far less than the usual 0, ±1, ±2. Infinity is the last point.
 _FINITE_POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
@@ -34,13 +34,13 @@ class Tiling:
     step: int
 
     @classmethod
-    def best(cls, problem: Problem) -> "Tiling":
+    def choose_cheapest(cls, problem: Problem) -> "Tiling":
         steps = range(2, LARGEST_TILE + 2 - problem.window[0])
         return min((cls(problem, step) for step in steps), key=lambda tiling: tiling.cost)
 
     @property
     def side(self) -> int:
-        """Of a tile of the input."""
+        """The side of one tile of the input."""
         return self.step + self.problem.window[0] - 1
 
     @property
@@ -58,78 +58,80 @@ class Tiling:
 
     @property
     def cost(self) -> int:
-        """In multiplications for each group, with the transforms and the copies."""
+        """The cost in multiplications for each group, with the transforms and the copies."""
         inputs, outputs, points = self.problem.inputs, self.problem.outputs, self.side**2
         each = inputs * outputs + points * inputs + self.step**2 * outputs
         kernel = (self.problem.taps + COST_OF_A_COPY) * inputs * outputs
         return points * (self.tiles * each + kernel) + COST_OF_A_COPY * self.stored
 
-    def evaluation(self, size: int) -> np.ndarray:
-        """The matrix that evaluates a ``size`` by ``size`` polynomial at every point."""
+    def evaluation_matrix(self, size: int) -> np.ndarray:
+        """Returns the matrix that evaluates a ``size`` by ``size`` polynomial at every point."""
         finite = np.vander(_FINITE_POINTS[: self.side - 1], size, increasing=True)
         along_one_axis = np.vstack([finite, np.eye(size)[-1]])
         return np.kron(along_one_axis, along_one_axis)
 
-    def of_input(self, x: jax.Array) -> jax.Array:
+    def transform_input(self, x: jax.Array) -> jax.Array:
         pairs = zip(self.problem.window_dims, self.counts, strict=True)
         overlapping = [replace(a, window=self.side, out=n, stride=self.step) for a, n in pairs]
-        return self._transformed(x, overlapping, np.linalg.inv(self.evaluation(self.side)).T)
+        return self._transform_tiles(
+            x, overlapping, np.linalg.inv(self.evaluation_matrix(self.side)).T
+        )
 
-    def of_cotangent(self, g: jax.Array) -> jax.Array:
+    def transform_cotangent(self, g: jax.Array) -> jax.Array:
         pairs = zip(self.problem.window_dims, self.counts, strict=True)
         side_by_side = [WindowDim(a.out, self.step, n, stride=self.step) for a, n in pairs]
-        return self._transformed(g, side_by_side, self.evaluation(self.step))
+        return self._transform_tiles(g, side_by_side, self.evaluation_matrix(self.step))
 
-    def _transformed(
+    def _transform_tiles(
         self, x: jax.Array, windows: Sequence[WindowDim], matrix: np.ndarray
     ) -> jax.Array:
-        """``[points, groups, tiles, channels]``."""
+        """Returns the transformed tiles, as ``[points, groups, tiles, channels]``."""
         tiling, groups = HaloTiling.of(tuple(windows)), self.problem.groups
         x = materialize(tiling.inputs(x))
-        _, by_tile, by_tap = flat_steps(tiling.window_dims)
-        runs = [
+        _, tile_steps, tap_steps = flat_steps(tiling.window_dims)
+        layout = [
             *(
                 (window_dim.window, step * groups)
-                for window_dim, step in zip(windows, by_tap, strict=True)
+                for window_dim, step in zip(windows, tap_steps, strict=True)
             ),
             (groups, 1),
             *(
                 (window_dim.out, step * groups)
-                for window_dim, step in zip(windows, by_tile, strict=True)
+                for window_dim, step in zip(windows, tile_steps, strict=True)
             ),
             (x.shape[0], math.prod(x.shape[1:-1]) * groups),
         ]
         channels = x.shape[-1] // groups
-        transformed = _transform(matrix, _copy(x.reshape(-1, channels), runs))
+        transformed = _transform(matrix, _copy_strided(x.reshape(-1, channels), layout))
         return transformed.reshape(len(matrix), groups, -1, channels)
 
 
-def _output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    tiling = Tiling.best(problem)
-    kernel = _transform(tiling.evaluation(problem.window[0]), w)
+def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
+    tiling = Tiling.choose_cheapest(problem)
+    kernel = _transform(tiling.evaluation_matrix(problem.window[0]), w)
     kernel = kernel.reshape(-1, problem.inputs, problem.groups, problem.outputs)
-    products = _dot(tiling.of_input(x), kernel.swapaxes(1, 2), summed=3)
-    tiles = _transform(tiling.evaluation(tiling.step).T, products)
+    products = _dot(tiling.transform_input(x), kernel.swapaxes(1, 2), contracted=3)
+    tiles = _transform(tiling.evaluation_matrix(tiling.step).T, products)
 
     batch, step, (rows, columns) = x.shape[0], tiling.step, tiling.counts
     stored = (step, step, problem.groups, rows, columns, batch)
-    runs = [(stored[d], math.prod(stored[d + 1 :])) for d in (5, 3, 0, 4, 1, 2)]
-    y = _copy(tiles.reshape(-1, problem.outputs), runs)
+    layout = [(stored[d], math.prod(stored[d + 1 :])) for d in (5, 3, 0, 4, 1, 2)]
+    y = _copy_strided(tiles.reshape(-1, problem.outputs), layout)
     y = y.reshape(batch, rows * step, columns * step, -1)
-    return take(y, (1, 2), [(0, window_dim.out, 1) for window_dim in problem.window_dims])
+    return strided_slice(y, (1, 2), [(0, window_dim.out, 1) for window_dim in problem.window_dims])
 
 
-def _kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
-    (x, g), tiling = recompute_after(x, g), Tiling.best(problem)
-    products = _dot(tiling.of_input(x), tiling.of_cotangent(g), summed=2)
-    gradient = _transform(tiling.evaluation(problem.window[0]).T, products)
+def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
+    (x, g), tiling = recompute_after(x, g), Tiling.choose_cheapest(problem)
+    products = _dot(tiling.transform_input(x), tiling.transform_cotangent(g), contracted=2)
+    gradient = _transform(tiling.evaluation_matrix(problem.window[0]).T, products)
     gradient = gradient.reshape(*problem.window, *products.shape[1:])
     return lax.collapse(gradient.swapaxes(2, 3), 3)
 
 
-def _copy(rows: jax.Array, runs: Sequence[tuple[int, int]]) -> jax.Array:
+def _copy_strided(rows: jax.Array, layout: Sequence[tuple[int, int]]) -> jax.Array:
     """Reorders ``rows`` by ``(size, step)`` for each new dimension."""
-    sizes, steps = zip(*runs, strict=True)
+    sizes, steps = zip(*layout, strict=True)
     return materialize(as_strided(rows, 0, 0, sizes, steps))
 
 
@@ -138,10 +140,10 @@ def _transform(matrix: np.ndarray, x: jax.Array) -> jax.Array:
     return lax.dot(matrix.astype(x.dtype), flat, precision=lax.Precision.HIGHEST)
 
 
-def _dot(a: jax.Array, b: jax.Array, summed: int) -> jax.Array:
-    """One product for each point and group, over ``a``'s dimension ``summed``."""
-    numbers = (((summed,), (2,)), ((0, 1), (0, 1)))
+def _dot(a: jax.Array, b: jax.Array, contracted: int) -> jax.Array:
+    """Computes one matmul for each point and group, over ``a``'s dimension ``contracted``."""
+    numbers = (((contracted,), (2,)), ((0, 1), (0, 1)))
     return lax.dot_general(a, b, numbers, lax.Precision.HIGHEST)
 
 
-WINOGRAD = Method("Winograd", _output, _kernel_gradient)
+WINOGRAD = Method("Winograd", _compute_output, _compute_kernel_gradient)

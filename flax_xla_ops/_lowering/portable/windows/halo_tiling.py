@@ -1,10 +1,10 @@
 """Pads an array so that every window lies inside it, on one device or many.
 
-While tracing, nobody can see which dimensions XLA will split. Padding a split
-dimension and slicing taps from it would move each shard's edge once for every tap.
-So on a mesh the rows are first cut into one *band* for each device, and each band
-gets a copy of the rows that it needs from its neighbours. Bands then act as more
-examples: the only traffic is that one exchange, as in XLA's own convolution.
+Which dimensions XLA will shard cannot be known while tracing. Padding a sharded dimension and
+slicing taps from it would send each shard's edge once for every tap. So on a mesh the rows are
+first split into one *band* for each device, and each band gets a *halo*: a copy of the rows that
+it needs from its neighbours. Bands then act as more examples, and the only traffic is that one
+exchange, as in XLA's own convolution.
 """
 
 from dataclasses import dataclass, replace
@@ -22,102 +22,92 @@ from flax_xla_ops._lowering.partitioning import UNPARTITIONED, AutoPartitioning
 
 @dataclass(frozen=True)
 class HaloTiling:
-    """The padded form of a windowed op: ``[*batch, *bands, *spatial, channels]``."""
+    """Converts a windowed op's arrays to and from ``[*batch, *bands, *spatial, channels]``.
 
-    whole: WindowDims
-    bands: tuple[int, ...]
-    band: WindowDims
-    gathered: tuple[int, ...]
-    """Axes that XLA may have split, but that bands would not help."""
+    A spatial dimension with only one band adds no dimension to ``bands``.
+
+    Attributes:
+        full_dims: The geometry of the full array.
+        band_counts: The number of bands along each spatial dimension.
+        band_dims: The geometry of one band, before it gets its halo.
+        gathered_dims: The spatial dimensions that XLA may have sharded, but that bands would
+            not help.
+    """
+
+    full_dims: WindowDims
+    band_counts: tuple[int, ...]
+    band_dims: WindowDims
+    gathered_dims: tuple[int, ...]
 
     @classmethod
     def of(
         cls, window_dims: WindowDims, partitioning: AutoPartitioning = UNPARTITIONED
     ) -> "HaloTiling":
-        # Cutting the last axis too would shorten the rows that are vectorised along.
-        cut = max(1, len(window_dims) - 1)
-        parts = [
-            _cut(a, partitioning if d < cut else UNPARTITIONED) for d, a in enumerate(window_dims)
+        """Chooses the bands for this geometry and mesh."""
+        # Splitting the last dimension too would shorten the rows that are vectorised along.
+        num_splittable = max(1, len(window_dims) - 1)
+        bands = [
+            _choose_bands(window_dim, partitioning if d < num_splittable else UNPARTITIONED)
+            for d, window_dim in enumerate(window_dims)
         ]
-        bands = tuple(count for count, _ in parts)
-        gathered = [d for d, a in enumerate(window_dims[:cut]) if bands[d] == 1 and a.window > 1]
-        band = tuple(window_dim for _, window_dim in parts)
-        return cls(
-            window_dims, bands, band, tuple(gathered) if partitioning != UNPARTITIONED else ()
+        counts = tuple(count for count, _ in bands)
+        gathered = tuple(
+            d
+            for d, window_dim in enumerate(window_dims[:num_splittable])
+            if partitioning != UNPARTITIONED and counts[d] == 1 and window_dim.window > 1
         )
+        return cls(window_dims, counts, tuple(band for _, band in bands), gathered)
 
     @property
     def window_dims(self) -> WindowDims:
-        """The windows over a framed input. None of them reads outside it."""
-        return tuple(window_dim.within(window_dim.inputs_read()) for window_dim in self.band)
+        """The geometry over a tiled input. No window reads outside it."""
+        return tuple(band.over_inputs(band.input_range()) for band in self.band_dims)
 
-    def gather(self, x: jax.Array) -> jax.Array:
-        """Brings together the rows of the ``gathered`` axes. ``inputs`` begins with this."""
-        for d in self.gathered:
-            x = constrain_unsharded(x, spatial_dims(x, self.whole)[d])
+    def all_gather(self, x: jax.Array) -> jax.Array:
+        """Makes ``gathered_dims`` unsharded. This is the first step of ``inputs``."""
+        for d in self.gathered_dims:
+            x = constrain_unsharded(x, spatial_dims(x, self.full_dims)[d])
         return x
 
     def inputs(self, x: jax.Array, fill: ArrayLike = 0) -> jax.Array:
-        """Frames an input, with ``fill`` as its padding."""
+        """Tiles an input: splits it into bands with halos, and pads it with ``fill``."""
         fill = jnp.asarray(fill, x.dtype)
-        x, first = self.gather(x), spatial_dims(x, self.whole).start
-        for done, (d, count) in enumerate(self._banded):
-            x = _split(x, first + done + d, count, self.band[d].size, fill)
-            x = _with_halo(x, first + done + d, self.band[d].inputs_read(), fill)
-            x = jnp.moveaxis(x, first + done + d, first + done)
-        for dim, count, window_dim in zip(
-            spatial_dims(x, self.whole), self.bands, self.band, strict=True
-        ):
-            if count == 1:
-                x = select_rows(x, dim, window_dim.inputs_read(), fill)
+        x, first = self.all_gather(x), spatial_dims(x, self.full_dims).start
+        for position, (d, count) in enumerate(self._split_dims, first):
+            x = _split_into_bands(x, position + d, count, self.band_dims[d].size, fill)
+            x = _add_halos(x, position + d, self.band_dims[d].input_range(), fill)
+            x = jnp.moveaxis(x, position + d, position)
+        for d, dim in enumerate(spatial_dims(x, self.full_dims)):
+            if self.band_counts[d] == 1:
+                x = pad_or_crop(x, dim, self.band_dims[d].input_range(), fill)
         return x
 
     def outputs(self, y: jax.Array) -> jax.Array:
-        """Frames an array shaped like the output."""
-        first = spatial_dims(y, self.whole).start
-        for done, (d, count) in enumerate(self._banded):
-            y = _split(y, first + done + d, count, self.band[d].out, 0)
-            y = jnp.moveaxis(y, first + done + d, first + done)
+        """Tiles an array shaped like the output, such as a cotangent. It gets no halos."""
+        first = spatial_dims(y, self.full_dims).start
+        for position, (d, count) in enumerate(self._split_dims, first):
+            y = _split_into_bands(y, position + d, count, self.band_dims[d].out, 0)
+            y = jnp.moveaxis(y, position + d, position)
         return y
 
     def restore(self, y: jax.Array) -> jax.Array:
-        """Undoes ``outputs``."""
-        for d, _ in reversed(self._banded):
-            first = spatial_dims(y, self.whole).start - 1
-            y = lax.collapse(jnp.moveaxis(y, first, first + d), first + d, first + d + 2)
-        for dim, window_dim in zip(spatial_dims(y, self.whole), self.whole, strict=True):
+        """Merges the bands of a tiled output, and crops it. It undoes ``outputs``."""
+        for d, _ in reversed(self._split_dims):
+            position = spatial_dims(y, self.full_dims).start - 1
+            y = jnp.moveaxis(y, position, position + d)
+            y = lax.collapse(y, position + d, position + d + 2)
+        for dim, window_dim in zip(spatial_dims(y, self.full_dims), self.full_dims, strict=True):
             y = lax.slice_in_dim(y, 0, window_dim.out, axis=dim)
         return y
 
     @property
-    def _banded(self) -> list[tuple[int, int]]:
-        return [(d, count) for d, count in enumerate(self.bands) if count > 1]
+    def _split_dims(self) -> list[tuple[int, int]]:
+        """Each spatial dimension that has several bands, and their number."""
+        return [(d, count) for d, count in enumerate(self.band_counts) if count > 1]
 
 
-def _cut(window_dim: WindowDim, partitioning: AutoPartitioning) -> tuple[int, WindowDim]:
-    """How many bands to make, and one band's geometry, in whole periods."""
-    needed, present = (
-        ceil_div(window_dim.out, window_dim.period),
-        ceil_div(window_dim.size, window_dim.advance),
-    )
-    periods = max(needed, present)
-    bands = (
-        partitioning.devices if periods % partitioning.devices == 0 else partitioning.by_one_axis
-    )
-    pointwise = window_dim.window == window_dim.input_dilation == 1
-    # Bands compute an output for every input, and copy their neighbours' rows.
-    wasteful = (
-        2 * needed < present
-        or window_dim.span - window_dim.stride >= window_dim.size * window_dim.input_dilation
-    )
-    if bands == 1 or periods < bands or needed == 1 or pointwise or wasteful:
-        return 1, replace(window_dim, out=needed * window_dim.phases)
-    each = ceil_div(periods, bands)
-    return bands, replace(window_dim, size=each * window_dim.advance, out=each * window_dim.period)
-
-
-def select_rows(x: jax.Array, dim: int, rows: range, fill: ArrayLike = 0) -> jax.Array:
-    """``x[rows]`` along ``dim``, where rows outside ``x`` are ``fill``."""
+def pad_or_crop(x: jax.Array, dim: int, rows: range, fill: ArrayLike = 0) -> jax.Array:
+    """Returns the ``rows`` of ``x`` along ``dim``, with ``fill`` for those out of bounds."""
     if rows == range(x.shape[dim]):
         return x
     config = [(0, 0, 0)] * x.ndim
@@ -125,35 +115,61 @@ def select_rows(x: jax.Array, dim: int, rows: range, fill: ArrayLike = 0) -> jax
     return lax.pad(x, jnp.asarray(fill, x.dtype), config)
 
 
-def _split(x: jax.Array, dim: int, bands: int, rows: int, fill: ArrayLike) -> jax.Array:
-    x = select_rows(x, dim, range(bands * rows), fill)
-    return x.reshape(*x.shape[:dim], bands, rows, *x.shape[dim + 1 :])
+def _choose_bands(dim: WindowDim, partitioning: AutoPartitioning) -> tuple[int, WindowDim]:
+    """Returns the number of bands, and the geometry of one, which holds complete periods."""
+    output_periods = ceil_div(dim.out, dim.period)
+    input_periods = ceil_div(dim.size, dim.inputs_per_period)
+    periods = max(output_periods, input_periods)
+    divides_evenly = periods % partitioning.devices == 0
+    count = partitioning.devices if divides_evenly else partitioning.axis_size_lcm
+
+    is_pointwise = dim.window == dim.input_dilation == 1
+    # Bands compute an output for every input, and copy their neighbours' rows.
+    is_wasteful = (
+        2 * output_periods < input_periods or dim.span - dim.stride >= dim.size * dim.input_dilation
+    )
+    if count == 1 or periods < count or output_periods == 1 or is_pointwise or is_wasteful:
+        return 1, replace(dim, out=output_periods * dim.num_phases)
+    per_band = ceil_div(periods, count)
+    return count, replace(dim, size=per_band * dim.inputs_per_period, out=per_band * dim.period)
 
 
-def _with_halo(x: jax.Array, dim: int, rows: range, fill: ArrayLike) -> jax.Array:
-    """Gives each band along ``dim`` the ``rows`` counted from its own first row."""
-    bands, height = x.shape[dim : dim + 2]
+def _split_into_bands(
+    x: jax.Array, dim: int, count: int, height: int, fill: ArrayLike
+) -> jax.Array:
+    """Reshapes ``dim`` to ``[count, height]``, padding or cropping its end to fit."""
+    x = pad_or_crop(x, dim, range(count * height), fill)
+    return x.reshape(*x.shape[:dim], count, height, *x.shape[dim + 1 :])
 
-    def neighbour(x: jax.Array, side: int) -> jax.Array:
+
+def _add_halos(x: jax.Array, dim: int, rows: range, fill: ArrayLike) -> jax.Array:
+    """Gives each band along ``dim`` these ``rows``, which count from its own first row.
+
+    A halo can span several bands. Rows that are ``hop`` bands away move one band at a time.
+    """
+    count, height = x.shape[dim : dim + 2]
+    shifted = {0: x}  # by hop, the arrays in which complete bands have moved
+
+    def shift(x: jax.Array, direction: int) -> jax.Array:
         # The barrier keeps XLA from merging two hops into one that moves both bands.
-        return select_rows(lax.optimization_barrier(x), dim, range(side, side + bands), fill)
+        bands = range(direction, direction + count)
+        return pad_or_crop(lax.optimization_barrier(x), dim, bands, fill)
 
-    moved = {0: x}
-
-    def rows_of(hop: int, start: int, stop: int) -> jax.Array:
-        if hop in moved:
-            return lax.slice_in_dim(moved[hop], start, stop, axis=dim + 1)
-        side = 1 if hop > 0 else -1
-        for nearer in range(side, hop, side):
-            if nearer not in moved:
-                moved[nearer] = neighbour(moved[nearer - side], side)
-        piece = neighbour(rows_of(hop - side, start, stop), side)
+    def fetch(hop: int, start: int, stop: int) -> jax.Array:
+        """Returns rows ``start:stop`` of the band that is ``hop`` bands away."""
+        if hop in shifted:
+            return lax.slice_in_dim(shifted[hop], start, stop, axis=dim + 1)
+        direction = 1 if hop > 0 else -1
+        for nearer in range(direction, hop, direction):
+            if nearer not in shifted:
+                shifted[nearer] = shift(shifted[nearer - direction], direction)
+        piece = shift(fetch(hop - direction, start, stop), direction)
         if stop - start == height:
-            moved[hop] = piece
+            shifted[hop] = piece
         return piece
 
     pieces = [
-        rows_of(hop, max(rows.start - hop * height, 0), min(rows.stop - hop * height, height))
+        fetch(hop, max(rows.start - hop * height, 0), min(rows.stop - hop * height, height))
         for hop in range(rows.start // height, ceil_div(rows.stop, height))
     ]
     return lax.concatenate(pieces, dim + 1)

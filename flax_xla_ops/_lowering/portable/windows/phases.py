@@ -1,96 +1,43 @@
-"""Windows over a dilated input, without ever touching the holes.
+"""Slides a window over a dilated input without reading its zeros (polyphase decomposition).
 
-With the input dilated by 2, even outputs meet inputs only at some taps and odd
-outputs only at the others. Each such *phase* is an ordinary window with fewer taps.
+With the input dilated by 2, even outputs land on inputs only at some taps, and odd outputs only
+at the others. Each such *phase* is an ordinary window, with fewer taps, over the undilated input.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import gcd
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.shapes import ceil_div
+from flax_xla_ops._core.shapes import Index, ceil_div
 from flax_xla_ops._core.windows import WindowDim, WindowDims, spatial_dims
 from flax_xla_ops._lowering.portable.fusion import materialize
 from flax_xla_ops._lowering.portable.unrolling import fused_sum
-from flax_xla_ops._lowering.portable.windows.taps import take, tap
+from flax_xla_ops._lowering.portable.windows.taps import strided_slice, tap
 
 Phases: TypeAlias = tuple[int, ...]
-"""How many phases run together along each axis."""
+"""The number of phases that are computed together along each spatial dimension."""
 
 
 @dataclass(frozen=True)
-class _Run:
-    """Neighbouring phases that read the same inputs, and so can run as one."""
+class _PhaseGroup:
+    """Neighbouring phases along one dimension that read the same inputs, and so can run as one.
+
+    Attributes:
+        window_dim: Their geometry over the undilated input.
+        taps: The kernel's taps that each phase uses, as ``[phases, taps]``.
+        reads_input: False if every tap falls between inputs, so that the outputs are zero.
+    """
 
     window_dim: WindowDim
-    taps: np.ndarray  # [phases, taps of each]
-    meets_input: bool
-
-
-def by_phase(
-    apply: Callable[[jax.Array, WindowDims, Phases], jax.Array],
-    kernel: jax.Array,
-    window_dims: WindowDims,
-    pixel: jax.ShapeDtypeStruct,
-) -> jax.Array:
-    """Slides ``kernel`` over a dilated input by sliding parts of it over a plain one.
-
-    Args:
-        apply: ``apply(part, axes, phases)`` takes ``[*window, *phases, ...]`` of the
-            kernel and returns ``[*batch, out0, phases0, out1, phases1, ..., channels]``.
-            If no input is dilated, it is called once with ``phases=()``.
-        kernel: ``[*window, ...]``.
-        axes: The geometry.
-        pixel: The result's type at one position: ``[*batch, channels]``.
-
-    Returns:
-        ``[*batch, *out, channels]``.
-    """
-    if all(window_dim.input_dilation == 1 for window_dim in window_dims):
-        return apply(kernel, window_dims, ())
-    rank = len(window_dims)
-    runs = [_runs(window_dim) for window_dim in window_dims]
-    taps = lax.collapse(kernel, 0, rank)
-    numbers = np.arange(len(taps)).reshape(kernel.shape[:rank])
-
-    def compute(chosen: tuple[_Run, ...]) -> jax.Array:
-        grid = numbers[np.ix_(*(run.taps.ravel() for run in chosen))]
-        grid = grid.reshape([size for run in chosen for size in run.taps.shape])
-        grid = grid.transpose(*range(1, 2 * rank, 2), *range(0, 2 * rank, 2))
-        part = jnp.take(taps, grid, 0, mode="clip")
-        return apply(part, tuple(run.window_dim for run in chosen), grid.shape[rank:])
-
-    def assemble(chosen: tuple[_Run, ...]) -> jax.Array:
-        if len(chosen) < rank:
-            pieces = [assemble((*chosen, run)) for run in runs[len(chosen)]]
-            return lax.concatenate(pieces, pieces[0].ndim - 2 * (rank - len(chosen)))
-        if all(run.meets_input for run in chosen):
-            return compute(chosen)
-        spatial = [size for run in chosen for size in (run.window_dim.out, len(run.taps))]
-        return jnp.zeros((*pixel.shape[:-1], *spatial, pixel.shape[-1]), pixel.dtype)
-
-    y = materialize(assemble(()))
-    outs = [
-        ceil_div(window_dim.out, window_dim.period) * window_dim.phases
-        for window_dim in window_dims
-    ]
-    y = y.reshape(*y.shape[: -1 - 2 * rank], *outs, y.shape[-1])
-    return take(
-        y, spatial_dims(y, window_dims), [(0, window_dim.out, 1) for window_dim in window_dims]
-    )
-
-
-def interleave(y: jax.Array, phases: Phases) -> jax.Array:
-    """Orders ``[*batch, *out, *phases, channels]`` as ``by_phase`` wants it."""
-    rank = len(phases)
-    return jnp.moveaxis(y, range(-1 - rank, -1), range(-2 * rank, -1, 2))
+    taps: np.ndarray
+    reads_input: bool
 
 
 def sum_over_taps(
@@ -99,58 +46,113 @@ def sum_over_taps(
     tiled: Sequence[jax.Array],
     window_dims: WindowDims,
 ) -> jax.Array:
-    """Sums ``term(kernel[tap], *taps of framed)`` elementwise, in one fused loop.
+    """Sums an elementwise function over the taps of each window, in one fused loop.
 
-    ``kernel`` is ``[*window, channels or 1]``.
+    Args:
+        term: Takes the kernel's weight at one tap, then what each of ``tiled`` holds there.
+        kernel: ``[*window, channels or 1]``.
+        tiled: Arrays of one shape, from ``HaloTiling.inputs``.
+        window_dims: The geometry over them.
+
+    Returns:
+        ``[*batch, *out, channels]``.
     """
     batch, channels = tiled[0].shape[: -1 - len(window_dims)], tiled[0].shape[-1]
 
-    def apply(part: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
+    def apply(subkernel: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
         outs = [window_dim.out for window_dim in window_dims]
         spatial = np.ravel([outs, phases], "F").tolist() if phases else outs
         shape = (*batch, *spatial, channels)
         last = len(shape) - 1
         phase_dims = [*range(len(batch) + 1, last, 2)] if phases else []
         input_dims = [dim for dim in range(last + 1) if dim not in phase_dims]
-        weights = lax.collapse(part, 0, len(window_dims))
+        weights = lax.collapse(subkernel, 0, len(window_dims))
 
-        def term_at(index: Any) -> jax.Array:
-            weight = lax.squeeze(take(weights, [0], [(index, 1, 1)]), [0])
-            return term(
-                lax.broadcast_in_dim(weight, shape, [*phase_dims, last]),
-                *(
-                    lax.broadcast_in_dim(tap(x, index, window_dims), shape, input_dims)
-                    for x in tiled
-                ),
-            )
+        def compute_term(index: Index) -> jax.Array:
+            weight = lax.squeeze(strided_slice(weights, [0], [(index, 1, 1)]), [0])
+            weight = lax.broadcast_in_dim(weight, shape, [*phase_dims, last])
+            values = (tap(x, index, window_dims) for x in tiled)
+            return term(weight, *(lax.broadcast_in_dim(x, shape, input_dims) for x in values))
 
-        return fused_sum(term_at, len(weights))
+        return fused_sum(compute_term, len(weights))
 
     pixel = jax.ShapeDtypeStruct((*batch, channels), tiled[0].dtype)
-    return by_phase(apply, kernel, window_dims, pixel)
+    return map_phases(apply, kernel, window_dims, pixel)
 
 
-def _runs(window_dim: WindowDim) -> list[_Run]:
-    lhs_dilation, out = window_dim.input_dilation, ceil_div(window_dim.out, window_dim.period)
-    dilation = window_dim.dilation // gcd(window_dim.dilation, lhs_dilation)
+def map_phases(
+    apply: Callable[[jax.Array, WindowDims, Phases], jax.Array],
+    kernel: jax.Array,
+    window_dims: WindowDims,
+    pixel: jax.ShapeDtypeStruct,
+) -> jax.Array:
+    """Slides ``kernel`` over a dilated input by sliding parts of it over the undilated one.
 
-    def run_of(phase: int) -> _Run:
-        positions = (
-            phase * window_dim.stride
-            - window_dim.low
-            + window_dim.dilation * np.arange(window_dim.window)
-        )
-        (taps,) = np.nonzero(positions % lhs_dilation == 0)
-        if not taps.size:
-            return _Run(WindowDim(out, 1, out), np.zeros((1, 1), int), False)
-        low = -int(positions[taps[0]]) // lhs_dilation
-        plain = WindowDim(window_dim.size, len(taps), out, window_dim.advance, dilation, low=low)
-        return _Run(plain, taps[None], True)
+    Args:
+        apply: ``apply(subkernel, window_dims, phases)`` takes ``[*window, *phases, ...]`` of the
+            kernel and returns ``[*batch, out0, phases0, out1, phases1, ..., channels]``.
+            If the input is not dilated, it is called once with ``phases=()``.
+        kernel: ``[*window, ...]``.
+        window_dims: The geometry.
+        pixel: The result's type at one position: ``[*batch, channels]``.
 
-    singles = map(run_of, range(window_dim.phases))
+    Returns:
+        ``[*batch, *out, channels]``.
+    """
+    if all(window_dim.input_dilation == 1 for window_dim in window_dims):
+        return apply(kernel, window_dims, ())
+    rank = len(window_dims)
+    groups_per_dim = list(map(_group_phases, window_dims))
+    weights = lax.collapse(kernel, 0, rank)
+    tap_indices = np.arange(len(weights)).reshape(kernel.shape[:rank])
+
+    def compute(groups: tuple[_PhaseGroup, ...]) -> jax.Array:
+        """Computes the outputs of one group from each dimension."""
+        if not all(group.reads_input for group in groups):
+            spatial = [size for group in groups for size in (group.window_dim.out, len(group.taps))]
+            return jnp.zeros((*pixel.shape[:-1], *spatial, pixel.shape[-1]), pixel.dtype)
+        indices = tap_indices[np.ix_(*(group.taps.ravel() for group in groups))]
+        indices = indices.reshape([size for group in groups for size in group.taps.shape])
+        indices = indices.transpose(*range(1, 2 * rank, 2), *range(0, 2 * rank, 2))
+        subkernel = jnp.take(weights, indices, 0, mode="clip")
+        return apply(subkernel, tuple(group.window_dim for group in groups), indices.shape[rank:])
+
+    def assemble(groups: tuple[_PhaseGroup, ...]) -> jax.Array:
+        """Concatenates all phases of the dimensions for which ``groups`` has not chosen."""
+        if len(groups) == rank:
+            return compute(groups)
+        pieces = [assemble((*groups, group)) for group in groups_per_dim[len(groups)]]
+        return lax.concatenate(pieces, pieces[0].ndim - 2 * (rank - len(groups)))
+
+    y = materialize(assemble(()))
+    padded_outs = [ceil_div(dim.out, dim.period) * dim.num_phases for dim in window_dims]
+    y = y.reshape(*y.shape[: -1 - 2 * rank], *padded_outs, y.shape[-1])
+    return strided_slice(y, spatial_dims(y, window_dims), [(0, dim.out, 1) for dim in window_dims])
+
+
+def interleave_phases(y: jax.Array, phases: Phases) -> jax.Array:
+    """Reorders ``[*batch, *out, *phases, channels]`` as ``map_phases`` expects from ``apply``."""
+    rank = len(phases)
+    return jnp.moveaxis(y, range(-1 - rank, -1), range(-2 * rank, -1, 2))
+
+
+def _group_phases(dim: WindowDim) -> list[_PhaseGroup]:
+    """Returns the phases along one dimension, with neighbours of equal geometry merged."""
+    phases = (_describe_phase(dim, phase) for phase in range(dim.num_phases))
+    groups = itertools.groupby(phases, lambda phase: (phase.window_dim, phase.reads_input))
     return [
-        _Run(plain, np.concatenate([run.taps for run in group]), meets_input)
-        for (plain, meets_input), group in itertools.groupby(
-            singles, lambda run: (run.window_dim, run.meets_input)
-        )
+        _PhaseGroup(window_dim, np.concatenate([phase.taps for phase in group]), reads_input)
+        for (window_dim, reads_input), group in groups
     ]
+
+
+def _describe_phase(dim: WindowDim, phase: int) -> _PhaseGroup:
+    out = ceil_div(dim.out, dim.period)
+    positions = phase * dim.stride - dim.low + dim.dilation * np.arange(dim.window)
+    (taps,) = np.nonzero(positions % dim.input_dilation == 0)
+    if not taps.size:
+        return _PhaseGroup(WindowDim(out, 1, out), np.zeros((1, 1), int), reads_input=False)
+    dilation = dim.dilation // math.gcd(dim.dilation, dim.input_dilation)
+    low = -int(positions[taps[0]]) // dim.input_dilation
+    undilated = WindowDim(dim.size, len(taps), out, dim.inputs_per_period, dilation, low=low)
+    return _PhaseGroup(undilated, taps[None], reads_input=True)

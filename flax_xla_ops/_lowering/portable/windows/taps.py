@@ -1,90 +1,97 @@
-"""Reading the taps of an array that already holds its padding."""
+"""Reads the taps of sliding windows from an array that is already padded."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.shapes import ceil_div
+from flax_xla_ops._core.shapes import Index, ceil_div
 from flax_xla_ops._core.windows import WindowDims, dilated_size, spatial_dims, tap_offsets
 from flax_xla_ops._lowering.portable.fusion import materialize
 
-
-def take(x: jax.Array, dims: Sequence[int], runs: Sequence[tuple[Any, int, int]]) -> jax.Array:
-    """Slices ``(start, count, step)`` from each of ``dims``; starts may be traced."""
-    starts: list[Any] = [0] * x.ndim
-    lengths, steps = list(x.shape), [1] * x.ndim
-    for dim, (start, count, step) in zip(dims, runs, strict=True):
-        starts[dim], lengths[dim], steps[dim] = start, dilated_size(count, step), step
-    if not all(isinstance(start, int) for start in starts):
-        typed = [np.int32(at) if isinstance(at, int) else at.astype("int32") for at in starts]
-        x = lax.dynamic_slice(x, typed, lengths, allow_negative_indices=False)
-        starts = [0] * x.ndim
-    return lax.slice(x, starts, [a + b for a, b in zip(starts, lengths, strict=True)], steps)
+Slice: TypeAlias = tuple[Index, int, int]
+"""``(start, count, step)`` along one dimension. The start may be traced."""
 
 
-def runs_at(offsets: Sequence[Any], window_dims: WindowDims) -> list[tuple[Any, int, int]]:
-    """Where the tap at this position in the window lies along each axis, as ``take`` wants it."""
+def tap(x: jax.Array, index: Index, window_dims: WindowDims) -> jax.Array:
+    """Returns what every output reads at tap ``index``, as ``[*batch, *out, channels]``."""
+    return strided_slice(x, spatial_dims(x, window_dims), tap_slices(index, window_dims))
+
+
+def tap_slices(index: Index, window_dims: WindowDims) -> list[Slice]:
+    """Returns the slice that tap ``index`` reads along each spatial dimension."""
+    return offset_slices(tap_offsets(index, window_dims), window_dims)
+
+
+def offset_slices(offsets: Sequence[Index], window_dims: WindowDims) -> list[Slice]:
+    """Returns the slices that the tap at ``offsets`` within the window reads."""
     return [
-        (offset * window_dim.dilation - window_dim.low, window_dim.out, window_dim.stride)
-        for offset, window_dim in zip(offsets, window_dims, strict=True)
+        (offset * dim.dilation - dim.low, dim.out, dim.stride)
+        for offset, dim in zip(offsets, window_dims, strict=True)
     ]
 
 
-def tap_runs(index: Any, window_dims: WindowDims) -> list[tuple[Any, int, int]]:
-    return runs_at(tap_offsets(index, window_dims), window_dims)
+def strided_slice(x: jax.Array, dims: Sequence[int], slices: Sequence[Slice]) -> jax.Array:
+    """Takes a slice from each of ``dims``, and all of every other dimension."""
+    starts: list[Any] = [0] * x.ndim
+    lengths, steps = list(x.shape), [1] * x.ndim
+    for dim, (start, count, step) in zip(dims, slices, strict=True):
+        starts[dim], lengths[dim], steps[dim] = start, dilated_size(count, step), step
+    if not all(isinstance(start, int) for start in starts):
+        starts = [np.int32(i) if isinstance(i, int) else i.astype("int32") for i in starts]
+        x = lax.dynamic_slice(x, starts, lengths, allow_negative_indices=False)
+        starts = [0] * x.ndim
+    limits = [start + length for start, length in zip(starts, lengths, strict=True)]
+    return lax.slice(x, starts, limits, steps)
 
 
-def tap(x: jax.Array, index: Any, window_dims: WindowDims) -> jax.Array:
-    """What every output reads at tap ``index``: ``[*batch, *out, channels]``."""
-    return take(x, spatial_dims(x, window_dims), tap_runs(index, window_dims))
+def extract_patches(x: jax.Array, window_dims: WindowDims) -> jax.Array:
+    """Copies out every window, as ``[*batch, *out, *window, channels]``."""
+    first = spatial_dims(x, window_dims).start
+    start, output_steps, tap_steps = flat_steps(window_dims)
+    sizes = [*(dim.out for dim in window_dims), *(dim.window for dim in window_dims)]
+    flat = lax.collapse(x, first, first + len(window_dims))
+    return materialize(as_strided(flat, first, start, sizes, [*output_steps, *tap_steps]))
+
+
+def flat_steps(window_dims: WindowDims) -> tuple[int, list[int], list[int]]:
+    """Describes the windows over an input whose spatial dimensions are flattened into one.
+
+    Returns:
+        The index of the first tap, the step between outputs along each spatial dimension, and
+        the step between taps along each.
+    """
+    sizes = [dim.size for dim in window_dims]
+    pairs = [(dim, math.prod(sizes[d + 1 :])) for d, dim in enumerate(window_dims)]
+    return (
+        sum(-dim.low * step for dim, step in pairs),
+        [dim.stride * step for dim, step in pairs],
+        [dim.dilation * step for dim, step in pairs],
+    )
 
 
 def as_strided(
     x: jax.Array, dim: int, start: int, sizes: Sequence[int], steps: Sequence[int]
 ) -> jax.Array:
-    """Replaces ``dim`` by overlapping views, like NumPy's ``as_strided``.
+    """Replaces ``dim`` by overlapping views of these ``sizes``, like NumPy's ``as_strided``.
 
-    Copies of a row, cut again into rows that are ``step`` longer, each begin ``step``
-    further on. XLA folds all of this into the indices of one vectorised copy, where
-    a gather or a stack of slices takes two to five times as long.
+    If copies of a row are joined end to end and split into rows that are ``step`` longer, each
+    begins ``step`` further on. XLA folds all of this into the indices of one vectorised copy,
+    where a gather or a stack of slices takes two to five times as long.
     """
     x = lax.slice_in_dim(x, start, None, axis=dim)
     for depth, (size, step) in enumerate(zip(sizes, steps, strict=True)):
         before, length, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
-        rest = zip(sizes[depth + 1 :], steps[depth + 1 :], strict=True)
-        needed = 1 + sum((count - 1) * gap for count, gap in rest)
+        inner = zip(sizes[depth + 1 :], steps[depth + 1 :], strict=True)
+        needed = 1 + sum((inner_size - 1) * inner_step for inner_size, inner_step in inner)
         row = length + step
         copies = ceil_div(size * row, length)
-        kept = [d + (d >= dim) for d in range(x.ndim)]
-        x = lax.broadcast_in_dim(x, (*before, copies, length, *after), kept)
+        old_dims = [d + (d >= dim) for d in range(x.ndim)]
+        x = lax.broadcast_in_dim(x, (*before, copies, length, *after), old_dims)
         x = lax.slice_in_dim(lax.collapse(x, dim, dim + 2), 0, size * row, axis=dim)
         x = lax.slice_in_dim(x.reshape(*before, size, row, *after), 0, needed, axis=dim + 1)
         dim += 1
     return lax.squeeze(x, [dim])
-
-
-def flat_steps(window_dims: WindowDims) -> tuple[int, list[int], list[int]]:
-    """In flattened space: the first tap's index, and the steps by output and by tap."""
-    rows = [math.prod(a.size for a in window_dims[d + 1 :]) for d in range(len(window_dims))]
-    pairs = list(zip(window_dims, rows, strict=True))
-    return (
-        sum(-window_dim.low * row for window_dim, row in pairs),
-        [window_dim.stride * row for window_dim, row in pairs],
-        [window_dim.dilation * row for window_dim, row in pairs],
-    )
-
-
-def patches(x: jax.Array, window_dims: WindowDims) -> jax.Array:
-    """Every window, copied out: ``[*batch, *out, *window, channels]``."""
-    first = spatial_dims(x, window_dims).start
-    start, by_output, by_tap = flat_steps(window_dims)
-    sizes = [
-        *(window_dim.out for window_dim in window_dims),
-        *(window_dim.window for window_dim in window_dims),
-    ]
-    flat = lax.collapse(x, first, first + len(window_dims))
-    return materialize(as_strided(flat, first, start, sizes, [*by_output, *by_tap]))
