@@ -1,4 +1,4 @@
-"""Pure functions with the signatures of their twins in ``jax.lax``, ``jnp`` and Flax."""
+"""Pure functions with the signatures of their counterparts in ``jax.lax``, ``jnp`` and Flax."""
 
 from flax_xla_ops.ops._activations import gelu
 from flax_xla_ops.ops._attention import dot_product_attention

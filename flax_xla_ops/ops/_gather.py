@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +11,25 @@ from jax.typing import ArrayLike
 from flax_xla_ops._core.dtypes import gather_with_float32_grad
 from flax_xla_ops._core.meshes import auto_partition
 from flax_xla_ops._core.specs import entry_axes
+from flax_xla_ops._core.types import Shape, SpecEntry
 
 
 @jax.jit
 def embed(table: ArrayLike, ids: ArrayLike) -> jax.Array:
-    """``table[ids]``, with its gradient summed in float32 or wider.
+    """Returns ``table[ids]``, and sums its gradient in at least float32.
 
     As in Flax, negative ids count from the end, and a row that does not exist is NaN.
 
     Args:
-        table: ``[rows, *features]``.
+        table: Shape ``[rows, *features]``.
         ids: Integers, of any shape.
+
+    Returns:
+        An array of shape ``[*ids.shape, *features]``.
+
+    Raises:
+        TypeError: If ``ids`` are not integers.
+        ValueError: If ``table`` is a scalar.
 
     Examples:
         >>> table, ids = jnp.zeros((2, 1), jnp.bfloat16), jnp.zeros(1000, int)
@@ -34,10 +41,10 @@ def embed(table: ArrayLike, ids: ArrayLike) -> jax.Array:
         raise TypeError(f"ids has dtype {ids.dtype}. Pass integers.")
     if table.ndim == 0:
         raise ValueError("table is a scalar. Pass an array of shape [rows, *features].")
-    spec = _spec(_entries(ids), _entries(table)[1:], range(ids.ndim, ids.ndim + table.ndim - 1))
-    return auto_partition(
-        partial(gather_with_float32_grad, partial(jnp.take, axis=0)), (table, ids), spec
-    )
+    feature_dims = range(ids.ndim, ids.ndim + table.ndim - 1)
+    spec = _infer_out_spec(_spec_entries(ids), _spec_entries(table)[1:], feature_dims)
+    take_rows = partial(gather_with_float32_grad, partial(jnp.take, axis=0))
+    return auto_partition(take_rows, (table, ids), spec)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
@@ -45,31 +52,40 @@ def clamped_gather(
     x: jax.Array,
     starts: jax.Array,
     numbers: lax.GatherDimensionNumbers,
-    sizes: tuple[int, ...],
+    sizes: Shape,
     is_sorted: bool,
 ) -> jax.Array:
-    """``lax.gather``. In its default mode, that gives a clamped slice no gradient."""
-    options: dict[str, Any] = {"slice_sizes": sizes, "indices_are_sorted": is_sorted}
-    read = partial(lax.gather, dimension_numbers=numbers, mode="clip", **options)
-    jax.eval_shape(read, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, starts)))  # checks
-    if not x.ndim:  # XLA fails on the scatter that is this gather's gradient
+    """Computes ``lax.gather``, but gives a clamped slice the gradient that lax's default drops."""
+    gather = partial(
+        lax.gather,
+        dimension_numbers=numbers,
+        slice_sizes=sizes,
+        indices_are_sorted=is_sorted,
+        mode="clip",
+    )
+    # Let lax check the arguments.
+    jax.eval_shape(gather, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, starts)))
+    if not x.ndim:  # XLA fails on the scatter that is this gather's gradient.
         return gather_with_float32_grad(partial(jnp.broadcast_to, shape=starts.shape[:-1]), x)
-    windows = [
+    offset_entries = [
         entry if sizes[dim] == x.shape[dim] else None
-        for dim, entry in enumerate(_entries(x))
+        for dim, entry in enumerate(_spec_entries(x))
         if dim not in (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     ]
-    spec = _spec(_entries(starts)[:-1], windows, numbers.offset_dims)
-    return auto_partition(partial(gather_with_float32_grad, read), (x, starts), spec)
+    spec = _infer_out_spec(_spec_entries(starts)[:-1], offset_entries, numbers.offset_dims)
+    return auto_partition(partial(gather_with_float32_grad, gather), (x, starts), spec)
 
 
-def _entries(x: jax.Array) -> list[Any]:
+def _spec_entries(x: jax.Array) -> list[SpecEntry]:
     return list(jax.typeof(x).sharding.spec)
 
 
-def _spec(of_indices: list[Any], of_windows: list[Any], window_dims: Sequence[int]) -> jax.P:
-    """A gather's result is split as its indices are, and over other axes as its operand is."""
-    entries, taken = list(of_indices), {name for e in of_indices for name in entry_axes(e)}
-    for dim, entry in zip(window_dims, of_windows, strict=True):
-        entries.insert(dim, None if taken & {*entry_axes(entry)} else entry)
+def _infer_out_spec(
+    index_entries: list[SpecEntry], offset_entries: list[SpecEntry], offset_dims: Sequence[int]
+) -> jax.P:
+    """Shards a gather's result as its indices are, and over other mesh axes as its operand is."""
+    entries = list(index_entries)
+    used = {axis for entry in index_entries for axis in entry_axes(entry)}
+    for dim, entry in zip(offset_dims, offset_entries, strict=True):
+        entries.insert(dim, entry if used.isdisjoint(entry_axes(entry)) else None)
     return jax.P(*entries)

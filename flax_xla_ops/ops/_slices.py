@@ -1,4 +1,4 @@
-"""``dynamic_slice`` and ``dynamic_update_slice``."""
+"""``dynamic_slice`` and ``dynamic_update_slice``, which stay cheap in loops and on meshes."""
 
 from collections.abc import Sequence
 
@@ -16,11 +16,26 @@ def dynamic_slice(
     *,
     allow_negative_indices: bool | Sequence[bool] = True,
 ) -> jax.Array:
-    """A slice at traced starts, which are clamped so that it fits, as in ``lax``.
+    """Returns a slice at traced start indices, which are clamped so that it fits.
 
-    In a loop that also updates the array, its gradient costs as much as the slice. A clamped
-    slice keeps its gradient under ``vmap``, where lax drops it. Along a sharded axis, only the
-    slice moves between devices.
+    It differs from ``lax.dynamic_slice`` in three ways. In a loop that also updates the array,
+    its gradient costs only as much as the slice. A clamped slice keeps its gradient under
+    ``vmap``. Along a sharded dimension, only the slice is sent between devices.
+
+    Args:
+        operand: The array to slice.
+        start_indices: One integer for each dimension.
+        slice_sizes: The static size of the slice along each dimension.
+        allow_negative_indices: Whether a negative start counts from the end. Pass one flag, or
+            one for each dimension.
+
+    Returns:
+        An array of shape ``slice_sizes``.
+
+    Examples:
+        >>> x = jnp.arange(5)
+        >>> print(ops.dynamic_slice(x, (1,), (2,)), ops.dynamic_slice(x, (9,), (2,)))
+        [1 2] [3 4]
     """
     return read_slice(operand, start_indices, *to_hashable((slice_sizes, allow_negative_indices)))
 
@@ -32,11 +47,22 @@ def dynamic_update_slice(
     *,
     allow_negative_indices: bool | Sequence[bool] = True,
 ) -> jax.Array:
-    """``operand``, with ``update`` written at ``start_indices``, as in ``lax``.
+    """Returns ``operand`` with ``update`` written at traced start indices.
 
-    Inside a loop its gradient costs as much as the update, where lax's copies the whole
-    array at each step. The update may overlap the array that it is written to. Along a
-    sharded axis, at most the update moves between devices.
+    It differs from ``lax.dynamic_update_slice`` in three ways. In a loop its gradient costs only
+    as much as the update, whereas lax's copies the full array at each step. The update may
+    overlap the array that it is written to. Along a sharded dimension, at most the update is
+    sent between devices.
+
+    Args:
+        operand: The array to update.
+        update: An array of the same rank and dtype, no larger along any dimension.
+        start_indices: One integer for each dimension, clamped so that the update fits.
+        allow_negative_indices: Whether a negative start counts from the end. Pass one flag, or
+            one for each dimension.
+
+    Returns:
+        An array shaped like ``operand``.
 
     Examples:
         >>> x = jnp.arange(4)

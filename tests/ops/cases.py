@@ -41,7 +41,7 @@ def conv(inputs, outputs, window=3, stride=1, groups=1, side=8):
     return Case(*(partial(m.conv_general_dilated, **options) for m in (ops, lax)), shapes)
 
 
-def transposed(inputs, outputs):
+def conv_transpose(inputs, outputs):
     functions = (partial(m.conv_transpose, strides=(2, 2), padding="SAME") for m in (ops, lax))
     return Case(*functions, ((4, 4, 3, inputs), (4, 4, inputs, outputs)))
 
@@ -82,12 +82,12 @@ def cross_entropy(x, kernel, bias):
     return losses + losses.mean()
 
 
-def rows_of(x):
+def columns_of(x):
     return [x[:, i] for i in range(x.shape[1])]
 
 
 def blend(weight):
-    """An associative reducer that closes over an array."""
+    """Returns an associative reducer that closes over an array."""
     return lambda a, b: a + b + weight * a * b
 
 
@@ -95,7 +95,7 @@ def reduce_by_blending(x, start, weight):
     return xla.xla_reduce(x / 8, start, [1], blend(weight))
 
 
-def blended(x, start, weight):
+def reduce_by_scan(x, start, weight):
     first = blend(weight)(start, x[:, 0] / 8)
     return lax.scan(lambda a, b: (blend(weight)(a, b), None), first, x.T[1:] / 8)[0]
 
@@ -109,8 +109,8 @@ def value_at_maximum(x):
 
 def bounded_sum(x):
     bounded = xla.xla_set_dynamic_dimension_size(x, 1, 5)
-    whole = xla.xla_remove_dynamic_dimension_size(bounded, 1)
-    return xla.xla_reduce(bounded, 0.0, [1], jnp.add) + (whole**2).sum(1)
+    unbounded = xla.xla_remove_dynamic_dimension_size(bounded, 1)
+    return xla.xla_reduce(bounded, 0.0, [1], jnp.add) + (unbounded**2).sum(1)
 
 
 def window(size, reducer, has_control_flow=True):
@@ -135,7 +135,7 @@ def select_and_scatter(x, start):
     )
 
 
-def send_to_larger(x, start):
+def scatter_to_larger_neighbour(x, start):
     stays = jnp.pad(x[:, :-1] > x[:, 1:], [(0, 0), (0, 1)], constant_values=True)
     return start + x**2 * stays + jnp.roll(x**2 * ~stays, 1, 1)
 
@@ -149,8 +149,8 @@ def scatter(function):
         return xla.xla_scatter(x, COLUMNS, jnp.cos(x), function(weight), numbers, False)
 
     def reference(x, weight):
-        columns = rows_of(x)
-        for (at,), update in zip(COLUMNS, rows_of(jnp.cos(x)), strict=True):
+        columns = columns_of(x)
+        for (at,), update in zip(COLUMNS, columns_of(jnp.cos(x)), strict=True):
             if at < len(columns):
                 columns[at] = function(weight)(columns[at], update)
         return jnp.stack(columns, 1)
@@ -163,8 +163,8 @@ def gather(x):
     return xla.xla_gather(x, COLUMNS, [x.shape[0], 1], numbers, False)
 
 
-def by_rank(key):
-    """Sorts without a sort: each element goes to the place that counts those before it."""
+def sort_by_rank(key):
+    """Sorts without a sort: each element's position is the number of smaller keys."""
 
     def reference(x):
         ranks = (key(x)[:, :, None] > key(x)[:, None, :]).sum(-1)
@@ -178,14 +178,14 @@ def slice_and_update(x, update):
     return xla.xla_dynamic_update_slice(x, part * update, [0, 1])
 
 
-def rearranged(x, value):
+def pad_split_concat(x, value):
     (x,) = xla.xla_optimization_barrier([xla.xla_pad(x, value, [0, -1], [0, 1], [0, 1])])
     x = xla.xla_concat_nd(xla.xla_split_nd(x, 2, [1, 2], [0, 1])[::-1], [1, 2], [0, 2])
     return jnp.multiply(*xla.xla_broadcast_helper(x, x.sum(1), [0]))
 
 
-def rearranged_by_hand(x, value):
-    a, b, _, d = rows_of(x)
+def pad_split_concat_by_jnp(x, value):
+    a, b, _, d = columns_of(x)
     gap = value + 0 * a
     x = jnp.stack([gap, d, gap, 0 * a, gap, b], 1)
     return x * x.sum(1, keepdims=True)
@@ -196,7 +196,7 @@ def grow(row, weight):
 
 
 def loop_until_large(x, weight):
-    """Each example takes its own number of steps."""
+    """Loops for a different number of steps on each example."""
     small, step = lambda row: row.sum() < 4, lambda row: grow(row, weight)
     return jax.vmap(lambda row: xla.xla_while([row], small, step)[0])(x)
 
@@ -219,28 +219,28 @@ def branch(x, weight):
     return xla.xla_if(weight[0] > 0, [x], lambda x: x * weight, jnp.sin, [x.dtype])[0]
 
 
-def separated(x):
-    """Matrices whose eigenvalues and singular values are far apart."""
+def with_separated_spectrum(x):
+    """Returns matrices whose eigenvalues and singular values are far apart."""
     return x / 4 + np.eye(*x.shape[1:], dtype=x.dtype) * np.arange(1, x.shape[2] + 1, dtype=x.dtype)
 
 
 def lower_eig(x):
-    w, v = xla.xla_self_adjoint_eig(separated(x), True, 100, 1e-7)
+    w, v = xla.xla_self_adjoint_eig(with_separated_spectrum(x), True, 100, 1e-7)
     return v * v * w[:, None]
 
 
 def lower_eig_by_jnp(x):
-    w, v = jnp.linalg.eigh(jnp.tril(separated(x)) + jnp.tril(x / 4, -1).mT)
+    w, v = jnp.linalg.eigh(jnp.tril(with_separated_spectrum(x)) + jnp.tril(x / 4, -1).mT)
     return v * v * w[:, None]
 
 
 def full_svd(x):
-    s, u, v = xla.xla_svd(separated(x), 100, 1e-7, b"")
+    s, u, v = xla.xla_svd(with_separated_spectrum(x), 100, 1e-7, b"")
     return (u[..., :2] * jnp.sin(s)[:, None]) @ v.mT + (u[..., 2:] @ u[..., 2:].mT)[..., :2]
 
 
 def thin_svd_by_jnp(x):
-    u, s, vt = jnp.linalg.svd(separated(x), full_matrices=False)
+    u, s, vt = jnp.linalg.svd(with_separated_spectrum(x), full_matrices=False)
     return (u * jnp.sin(s)[:, None]) @ vt + (np.eye(4, dtype=x.dtype) - u @ u.mT)[..., :2]
 
 
@@ -268,7 +268,7 @@ CASES = {
     "grouped": conv(32, 32, groups=8, side=4),
     "pointwise": conv(4, 8, window=1),
     "dense": conv(4, 8, stride=2),
-    "transposed": transposed(4, 8),
+    "transposed": conv_transpose(4, 8),
     "max_pool": pool("max_pool", jnp.max, -jnp.inf),
     "min_pool": pool("min_pool", jnp.min, jnp.inf),
     "avg_pool": pool("avg_pool", jnp.mean, 0),
@@ -281,32 +281,32 @@ CASES = {
         lambda x, u: jnp.hstack([x[:, :1], x[:, 4:] * u, x[:, 3:]]),
         ((4, 6), (2,)),
     ),
-    "rearranged": Case(rearranged, rearranged_by_hand, ((4, 4), ())),
+    "rearranged": Case(pad_split_concat, pad_split_concat_by_jnp, ((4, 4), ())),
     "gather": Case(gather, lambda x: x[:, np.array([2, 0, 2, 5, 2, 4])], ((4, 6),)),
     "embed": Case(
         lambda x, t: x @ ops.embed(t, IDS), lambda x, t: x @ jnp.asarray(t)[IDS], ((4, 4), (5, 3))
     ),
-    "reduce": Case(reduce_by_blending, blended, ((4, 38), (), ()), True),
+    "reduce": Case(reduce_by_blending, reduce_by_scan, ((4, 38), (), ()), True),
     "variadic_reduce": Case(value_at_maximum, lambda x: x.max(1) + x.max(1) ** 2, ((4, 6),), True),
     "bounded": Case(bounded_sum, lambda x: x[:, :5].sum(1) + (x**2).sum(1), ((4, 8),), True),
     "window": window(3, blend),
     "long_window": window(18, lambda weight: lambda a, b: a / 2 + weight * b),
     "window_max": window(3, lambda _: jnp.maximum, False),
-    "select_and_scatter": Case(select_and_scatter, send_to_larger, ((4, 6), ()), True),
+    "select_and_scatter": Case(select_and_scatter, scatter_to_larger_neighbour, ((4, 6), ()), True),
     "scatter": scatter(lambda weight: lambda a, b: jnp.sin(a) + weight * b),
     "scatter_mul": scatter(lambda _: lax.mul),
-    "sort": Case(ops.sort, by_rank(jnp.positive), ((4, 6),)),
+    "sort": Case(ops.sort, sort_by_rank(jnp.positive), ((4, 6),)),
     "total_order": Case(
-        lambda x: xla.xla_key_value_sort(-x, x)[1], by_rank(jnp.negative), ((4, 6),)
+        lambda x: xla.xla_key_value_sort(-x, x)[1], sort_by_rank(jnp.negative), ((4, 6),)
     ),
     "comparator": Case(
         lambda x: xla.xla_variadic_sort([x], 1, lambda a, b: abs(a) < abs(b), True)[0],
-        by_rank(jnp.abs),
+        sort_by_rank(jnp.abs),
         ((4, 6),),
         True,
     ),
     "top_k": Case(
-        lambda x: ops.top_k(x, 2)[0], lambda x: by_rank(jnp.negative)(x)[:, :2], ((4, 32),)
+        lambda x: ops.top_k(x, 2)[0], lambda x: sort_by_rank(jnp.negative)(x)[:, :2], ((4, 32),)
     ),
     "while": Case(counted_loop, lambda x, w: reduce(grow, [w] * 7, x), ((4, 4), (4, 4)), True),
     "while_by_example": Case(loop_until_large, bounded_loop, ((4, 4), (4, 4)), True),
@@ -320,7 +320,7 @@ CASES = {
     "cross_entropy": Case(
         fused_cross_entropy, cross_entropy, ((4, 66, 3), (3, 4096), (4096,)), True
     ),
-    "tiny products": Case(
+    "tiny_matmul": Case(
         *(partial(m.einsum, "nbij,bkj->nbik") for m in (ops, jnp)), ((4, 32, 2, 4), (32, 3, 4))
     ),
     "eigh": Case(lower_eig, lower_eig_by_jnp, ((4, 4, 4),)),

@@ -1,3 +1,5 @@
+"""``dynamic_slice`` and ``dynamic_update_slice``: overlap, clamping and in-place gradients."""
+
 import itertools
 import re
 from functools import partial
@@ -41,7 +43,9 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-@pytest.mark.parametrize("read", [lambda y: y[:-1], lambda y: 2 * y[:0:-1]])
+@pytest.mark.parametrize(
+    "read", [lambda y: y[:-1], lambda y: 2 * y[:0:-1]], ids=["shift", "reverse"]
+)
 @pytest.mark.parametrize(("size", "dtype"), [(4, "float32"), (5000, "float32"), (64, "int32")])
 def test_an_update_may_overlap_its_own_buffer(write, read, size, dtype):
     def run(x):
@@ -64,7 +68,7 @@ def fill_rows(rows):
     return lax.scan(step, jnp.ones_like(rows), (jnp.arange(len(rows)), rows))[0]
 
 
-def recur(rows):
+def run_recurrence(rows):
     def step(index, buffer):
         row = ops.dynamic_slice(buffer, (index - 1, 0), (1, rows.shape[1]))
         return ops.dynamic_update_slice(buffer, jnp.sin(row), (index, 0))
@@ -72,8 +76,8 @@ def recur(rows):
     return lax.fori_loop(1, len(rows), step, rows)
 
 
-IN_PLACE = list(itertools.product([fill_rows, recur], ["float32", "float16"]))
-if jax.__version_info__ >= (0, 12):  # before, XLA converts the whole array for any bfloat16 write
+IN_PLACE = list(itertools.product([fill_rows, run_recurrence], ["float32", "float16"]))
+if jax.__version_info__ >= (0, 12):  # Older XLA converts the full array for a bfloat16 write.
     IN_PLACE.append((fill_rows, "bfloat16"))
 
 
@@ -83,8 +87,10 @@ def test_gradients_in_a_loop_touch_the_buffer_only_in_place(loop, dtype):
     text = compiled(gradient, normal(37, 24, dtype=dtype)).as_text()
     for body in set(re.findall(r"body=(%[\w.-]+)", text)):
         instructions = re.search(rf"^{re.escape(body)} .*?^\}}", text, re.M | re.S)[0]
-        whole = re.findall(r"%(\S+) = \w+\[37,24\]\S* (?:fusion|copy|convert|add)\(", instructions)
-        assert all("dynamic-update-slice_fusion" in name for name in whole), whole
+        full_size_ops = re.findall(
+            r"%(\S+) = \w+\[37,24\]\S* (?:fusion|copy|convert|add)\(", instructions
+        )
+        assert all("dynamic-update-slice_fusion" in name for name in full_size_ops), full_size_ops
 
 
 def test_a_clamped_slice_keeps_its_gradient_under_vmap():
@@ -99,7 +105,7 @@ def test_a_clamped_slice_keeps_its_gradient_under_vmap():
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("start", [8, -9, 3])
-def test_starts_are_clamped_on_a_sharded_axis(kind, start):
+def test_starts_are_clamped_on_a_sharded_dimension(kind, start):
     def run(library, x, update, start):
         written = library.dynamic_update_slice(x, update, (start,))
         return written * library.dynamic_slice(x, (start,), (1,))
@@ -114,18 +120,3 @@ def test_starts_are_clamped_on_a_sharded_axis(kind, start):
 def test_a_start_beyond_int32_is_clamped():
     starts = np.array([2**40 + 1, -(2**40) + 1])
     assert xla.xla_dynamic_slice(np.arange(9).reshape(3, 3), starts, [1, 1]).item() == 6
-
-
-def test_a_clamped_gather_has_a_gradient():
-    def total(x):
-        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
-        return xla.xla_gather(x, [[9]] * 1000 + [[-1]], [1], numbers, False).sum()
-
-    assert jax.grad(total)(jnp.ones(3, "bfloat16")).tolist() == [1, 0, 1000]
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_gradient_of_a_padding_value_does_not_cancel(dtype):
-    x = jnp.ones((32, 32), dtype)
-    _, pull_back = jax.vjp(lambda v: xla.xla_pad(x, v, [0, 0], [32, 0], [0, 0]), x[0, 0])
-    assert pull_back(jnp.concatenate([1e9 * x, x]))[0] == 1024

@@ -1,4 +1,4 @@
-"""Bytes between devices, read from the compiled programs."""
+"""The bytes that sharded layers send between devices, read from the compiled programs."""
 
 from functools import partial
 
@@ -37,24 +37,24 @@ LAYERS = {
     "global pool": pool("max_pool", 16, 1, "VALID"),
     "batch norm": (16, lambda nn: nn.BatchNorm(16, rngs=nnx.Rngs(0))),
 }
-SPLITS = {"batch": jax.P("d"), "height": jax.P(None, "d"), "channels": jax.P(None, None, None, "d")}
+SPECS = {"batch": jax.P("d"), "height": jax.P(None, "d"), "channels": jax.P(None, None, None, "d")}
 
 
-def step_of(layer):
+def make_step(layer):
     graph, params, rest = nnx.split(layer, nnx.Param, ...)
     step = with_gradients(lambda params, x: nnx.merge(graph, params, rest, copy=True)(x))
     return partial(step, params)
 
 
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("sharded_dim", SPECS)
 @pytest.mark.parametrize("name", LAYERS)
-def test_right_values_for_no_more_bytes_than_stock(name, split):
+def test_right_values_for_no_more_bytes_than_stock(name, sharded_dim):
     features, make = LAYERS[name]
-    ours, stock = step_of(make(nnx)), step_of(make(flax.nnx))
+    ours, stock = make_step(make(nnx)), make_step(make(flax.nnx))
     x = normal(8, 16, 16, features)
     want = jax.jit(stock)(x)
     with mesh_of():
-        x = jax.device_put(x, SPLITS[split])
+        x = jax.device_put(x, SPECS[sharded_dim])
         assert_close(jax.jit(ours)(x), want)
         assert sum(traffic(ours, x).values()) <= sum(traffic(stock, x).values())
 
@@ -65,14 +65,14 @@ def test_groups_on_a_sharded_batch_only_sum_their_gradients(name, kind):
     features, make = LAYERS[name]
     with mesh_of(kind):
         x = jax.device_put(normal(8, 16, 16, features), jax.P("d"))
-        assert set(traffic(step_of(make(nnx)), x)) == {"all-reduce"}
+        assert set(traffic(make_step(make(nnx)), x)) == {"all-reduce"}
 
 
 @pytest.mark.parametrize("name", ["dense", "transposed", "fewer groups than devices"])
-def test_kernel_gradient_with_rows_split_over_one_axis_of_two(name):
+def test_kernel_gradient_with_rows_sharded_over_one_axis_of_two(name):
     """JAX 0.10's own dense convolution gives twice the gradient here."""
     features, make = LAYERS[name]
     x = normal(2, 8, 8, features)
-    ours, want = step_of(make(nnx)), jax.jit(step_of(make(flax.nnx)))(x)
+    ours, want = make_step(make(nnx)), jax.jit(make_step(make(flax.nnx)))(x)
     with mesh_of(d=2, e=2):
         assert_close(jax.jit(ours)(jax.device_put(x, jax.P(None, "d"))), want)

@@ -101,7 +101,7 @@ def scan(f, case):
 
 
 def shard_map(f, case, kind="auto", **options):
-    """The batch is split and every other operand is replicated."""
+    """Shards the batch, and replicates every other operand."""
     specs = (jax.P("d"), *[jax.P()] * (len(case.shapes) - 1))
     with mesh_of(kind, d=2, e=2):
         mapped = jax.shard_map(f, in_specs=specs, out_specs=jax.P("d"), **options)

@@ -1,3 +1,5 @@
+"""``while_loop``'s derivatives and checkpointing, against ``lax.scan``."""
+
 import math
 from functools import partial
 
@@ -25,7 +27,7 @@ def repeat(step, count, x, **options):
     return ops.while_loop(lambda state: state[0] < count, body, (0, x), **options)[1]
 
 
-def by_scan(step, count, x):
+def repeat_with_scan(step, count, x):
     return lax.scan(lambda x, _: (step(x), None), x, length=count)[0]
 
 
@@ -47,7 +49,7 @@ def test_every_trip_count_matches_scan(checkpoints):
         return with_gradients(lambda w, x: loop(partial(drift, w), count, x))(w, x)
 
     @jax.jit
-    def by_masked_scan(count):
+    def masked_scan_gradients(count):
         def loop(w, x):
             return lax.scan(lambda x, on: (jnp.where(on, drift(w, x), x), None), x, live)[0]
 
@@ -55,7 +57,7 @@ def test_every_trip_count_matches_scan(checkpoints):
         return with_gradients(loop)(w, x)
 
     for count in *range(72), 561, 562, 600:
-        assert_close(gradients(count), by_masked_scan(count), 1e-4)
+        assert_close(gradients(count), masked_scan_gradients(count), 1e-4)
 
 
 @pytest.mark.usefixtures("float64")
@@ -91,17 +93,21 @@ def test_vmap_with_different_trip_counts(gradient_inside):
     def loss(w, x, count, loop=repeat):
         return loop(partial(drift, w), count, x).sum()
 
-    each = [jax.grad(loss, (0, 1))(w, *pair, by_scan) for pair in zip(xs, counts, strict=True)]
-    by_w, by_x = (np.stack(parts) for parts in zip(*each, strict=True))
+    each = [
+        jax.grad(loss, (0, 1))(w, *pair, repeat_with_scan) for pair in zip(xs, counts, strict=True)
+    ]
+    w_grads, x_grads = (np.stack(parts) for parts in zip(*each, strict=True))
     over_batch = partial(jax.vmap, in_axes=(None, 0, 0))
     if gradient_inside:
-        assert_close(over_batch(jax.grad(loss, (0, 1)))(w, xs, np.array(counts)), (by_w, by_x))
+        assert_close(
+            over_batch(jax.grad(loss, (0, 1)))(w, xs, np.array(counts)), (w_grads, x_grads)
+        )
     else:
         got = jax.grad(lambda *a: over_batch(loss)(*a, np.array(counts)).sum(), (0, 1))(w, xs)
-        assert_close(got, (by_w.sum(0), by_x))
+        assert_close(got, (w_grads.sum(0), x_grads))
 
 
-def test_a_lane_that_has_ended_adds_no_nan():
+def test_an_example_that_has_finished_adds_no_nan():
     def count_down(scale, x):
         return ops.while_loop(lambda x: x > 0, lambda x: scale * jnp.sqrt(x) - 1, x)
 
@@ -155,7 +161,7 @@ def test_pytrees_keys_and_custom_rules():
         last = loop(step, 5, state)
         return last["x"] * last["same"]
 
-    ours, stock = (with_gradients(partial(run, loop)) for loop in (repeat, by_scan))
+    ours, stock = (with_gradients(partial(run, loop)) for loop in (repeat, repeat_with_scan))
     assert_close(ours(normal(3), normal(3, seed=1)), stock(normal(3), normal(3, seed=1)))
 
 
@@ -173,7 +179,7 @@ def test_a_bound_that_only_the_condition_reads_has_no_gradient():
     assert jax.value_and_grad(run)(5.0) == (8, 0)
 
 
-def test_the_gradient_of_a_narrow_closure_is_summed_wide():
+def test_the_gradient_of_a_low_precision_closure_is_summed_in_float32():
     one = jnp.ones((), "bfloat16")
     assert jax.grad(lambda w: repeat(lambda x: x + w, 1000, one))(one) == 1000
 

@@ -1,6 +1,4 @@
-"""Checks a convolution's operands against each other."""
-
-from typing import Any
+"""Checks a convolution's operands against each other and against its dimension numbers."""
 
 import jax
 from jax import lax
@@ -9,7 +7,7 @@ from flax_xla_ops._core.arguments import check_divides
 
 
 def check_operands(lhs: jax.Array, rhs: jax.Array) -> None:
-    """Both operands have one rank and one dtype."""
+    """Checks that the operands have the same rank and dtype."""
     if lhs.ndim != rhs.ndim or lhs.ndim < 2:
         raise ValueError(
             f"lhs has shape {lhs.shape} and rhs has shape {rhs.shape}. Give both the same "
@@ -23,9 +21,9 @@ def check_operands(lhs: jax.Array, rhs: jax.Array) -> None:
 
 
 def parse_dimension_numbers(
-    lhs: jax.Array, rhs: jax.Array, dimension_numbers: Any
+    lhs: jax.Array, rhs: jax.Array, dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers
 ) -> lax.ConvDimensionNumbers:
-    """``dimension_numbers`` as three permutations."""
+    """Returns ``dimension_numbers`` as three permutations, or raises if they are not."""
     try:
         numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
         if all(sorted(spec) == list(range(lhs.ndim)) for spec in numbers):
@@ -46,7 +44,7 @@ def check_groups(
     feature_groups: int,
     batch_groups: int,
 ) -> None:
-    """The group counts divide what they split, and the features agree."""
+    """Checks that the group counts divide their dimensions, and that the feature counts agree."""
     batch, features = (lhs.shape[d] for d in numbers.lhs_spec[:2])
     outputs, inputs = (rhs.shape[d] for d in numbers.rhs_spec[:2])
     if feature_groups > 1 and batch_groups > 1:

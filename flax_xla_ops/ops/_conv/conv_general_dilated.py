@@ -1,18 +1,25 @@
-"""``conv_general_dilated``."""
+"""``conv_general_dilated``: checks its arguments, then binds the convolution primitive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from flax_xla_ops._core.arguments import parse_int, parse_padding, parse_per_dim, to_hashable
+from flax_xla_ops._core.arguments import (
+    Padding,
+    PerDim,
+    parse_int,
+    parse_padding,
+    parse_per_dim,
+    to_hashable,
+)
 from flax_xla_ops._core.meshes import replicate_unplaced
 from flax_xla_ops._core.specs import inherit_spec
+from flax_xla_ops._core.types import OutSharding
 from flax_xla_ops._core.windows import PADDINGS, check_window_fits, dilated_size, resolve_padding
-from flax_xla_ops.ops._conv import checks
+from flax_xla_ops.ops._conv.checks import check_groups, check_operands, parse_dimension_numbers
 from flax_xla_ops.ops._conv.primitive import CONV
 
 
@@ -28,11 +35,11 @@ def conv_general_dilated(
     batch_group_count: int = 1,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: jax.NamedSharding | jax.P | None = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """``lax.conv_general_dilated``, with tuned CPU code for it and its gradients.
+    """Computes ``lax.conv_general_dilated``, with tuned CPU code for it and its gradients.
 
-    It works under every JAX transformation. On the CPU, narrow floats accumulate in
+    It works under every JAX transformation. On the CPU, low-precision floats accumulate in
     float32. On other platforms it compiles to lax's convolution.
 
     Args:
@@ -50,9 +57,13 @@ def conv_general_dilated(
         preferred_element_type: The result's dtype, if not the operands'.
         out_sharding: The result's sharding over Explicit mesh axes.
 
+    Returns:
+        The convolution, in the third layout of ``dimension_numbers``.
+
     Raises:
         ValueError: If the arguments disagree, or the kernel is larger than the padded
             input, for which lax returns an empty array.
+        TypeError: If the operands' dtypes differ, or a stride, padding or dilation is traced.
 
     Examples:
         >>> x, w = jnp.arange(4.0).reshape(1, 1, 4), jnp.ones((1, 1, 2))
@@ -73,51 +84,72 @@ def conv_general_dilated(
 def _conv(
     lhs: jax.Array,
     rhs: jax.Array,
-    window_strides: Any,
-    padding: Any,
-    lhs_dilation: Any,
-    rhs_dilation: Any,
-    dimension_numbers: Any,
-    feature_group_count: Any,
-    batch_group_count: Any,
-    precision: Any,
-    dtype: Any,
-    out_sharding: Any,
+    window_strides: PerDim,
+    padding: Padding,
+    lhs_dilation: PerDim,
+    rhs_dilation: PerDim,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers,
+    feature_group_count: int,
+    batch_group_count: int,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    out_sharding: OutSharding,
 ) -> jax.Array:
-    """Jitted so that an eager call checks and traces each configuration only once."""
-    checks.check_operands(lhs, rhs)
+    """Checks and convolves under ``jit``, so eager calls trace each configuration only once."""
+    check_operands(lhs, rhs)
     rank = lhs.ndim - 2
-    numbers = checks.parse_dimension_numbers(lhs, rhs, dimension_numbers)
-    groups = (
-        parse_int("feature_group_count", feature_group_count),
-        parse_int("batch_group_count", batch_group_count),
-    )
-    checks.check_groups(lhs, rhs, numbers, *groups)
+    numbers = parse_dimension_numbers(lhs, rhs, dimension_numbers)
+    feature_group_count = parse_int("feature_group_count", feature_group_count)
+    batch_group_count = parse_int("batch_group_count", batch_group_count)
+    check_groups(lhs, rhs, numbers, feature_group_count, batch_group_count)
     strides = parse_per_dim("window_strides", window_strides, rank)
-    holes = parse_per_dim("lhs_dilation", lhs_dilation, rank)
-    dilation = parse_per_dim("rhs_dilation", rhs_dilation, rank)
+    lhs_dilation = parse_per_dim("lhs_dilation", lhs_dilation, rank)
+    rhs_dilation = parse_per_dim("rhs_dilation", rhs_dilation, rank)
     padding = parse_padding(padding, rank, PADDINGS)
-    if isinstance(padding, str) and any(step > 1 for step in holes):
+    if isinstance(padding, str) and any(step > 1 for step in lhs_dilation):
         raise ValueError(
-            f"padding is {padding!r}, which has no meaning with lhs_dilation={holes}. "
+            f"padding is {padding!r}, which has no meaning with lhs_dilation={lhs_dilation}. "
             "Pass (low, high) pairs, or use conv_transpose."
         )
-    sizes = list(map(dilated_size, (lhs.shape[d] for d in numbers.lhs_spec[2:]), holes))
-    spans = list(map(dilated_size, (rhs.shape[d] for d in numbers.rhs_spec[2:]), dilation))
+    sizes = list(map(dilated_size, (lhs.shape[d] for d in numbers.lhs_spec[2:]), lhs_dilation))
+    spans = list(map(dilated_size, (rhs.shape[d] for d in numbers.rhs_spec[2:]), rhs_dilation))
     check_window_fits("the kernel", sizes, spans, resolve_padding(padding, sizes, spans, strides))
 
-    def stock(out_sharding: Any, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        geometry: Any = strides, padding, holes, dilation, numbers, *groups
-        types: Any = precision, dtype, out_sharding
-        return lax.conv_general_dilated(lhs, rhs, *geometry, *types)
+    stock = partial(
+        lax.conv_general_dilated,
+        window_strides=strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        dimension_numbers=numbers,
+        feature_group_count=feature_group_count,
+        batch_group_count=batch_group_count,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+    )
+    if out_sharding is None:
+        out_sharding = _infer_out_sharding(stock, lhs, rhs, numbers)
+    return CONV.call(partial(stock, out_sharding=out_sharding), *replicate_unplaced(lhs, rhs))
 
-    kind = jax.typeof(lhs)
-    if out_sharding is None and any(kind.sharding.spec[d] for d in numbers.lhs_spec[2:]):
-        # lax refuses a result that an Explicit axis no longer divides.
-        plain = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (lhs, rhs))
-        shape = jax.eval_shape(partial(stock, None), *plain).shape
-        dims = [numbers.lhs_spec[numbers.out_spec.index(d)] for d in range(lhs.ndim)]
-        spec = inherit_spec(kind, shape, dims)
-        if spec != jax.P(*(kind.sharding.spec[d] for d in dims)):
-            out_sharding = jax.NamedSharding(kind.sharding.mesh, spec)
-    return CONV.call(partial(stock, out_sharding), *replicate_unplaced(lhs, rhs))
+
+def _infer_out_sharding(
+    conv: Callable[..., jax.Array],
+    lhs: jax.Array,
+    rhs: jax.Array,
+    numbers: lax.ConvDimensionNumbers,
+) -> OutSharding:
+    """Returns the input's sharding without the Explicit axes that do not divide the result.
+
+    lax would refuse such a result. If there are no such axes it returns ``None``, and lax decides.
+    """
+    aval = jax.typeof(lhs)
+    if not any(aval.sharding.spec[d] for d in numbers.lhs_spec[2:]):
+        return None
+    shape = jax.eval_shape(
+        conv, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (lhs, rhs))
+    ).shape
+    lhs_dims = [numbers.lhs_spec[numbers.out_spec.index(d)] for d in range(lhs.ndim)]
+    spec = inherit_spec(aval, shape, lhs_dims)
+    if spec == jax.P(*(aval.sharding.spec[d] for d in lhs_dims)):
+        return None
+    return jax.NamedSharding(aval.sharding.mesh, spec)

@@ -1,7 +1,6 @@
-"""``conv_transpose``."""
+"""``conv_transpose``, as a convolution of the dilated input."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +17,9 @@ from flax_xla_ops._core.arguments import (
     to_hashable,
 )
 from flax_xla_ops._core.shapes import ceil_div
+from flax_xla_ops._core.types import OutSharding
 from flax_xla_ops._core.windows import channels_last, dilated_size
-from flax_xla_ops.ops._conv import checks
+from flax_xla_ops.ops._conv.checks import check_operands, parse_dimension_numbers
 from flax_xla_ops.ops._conv.conv_general_dilated import conv_general_dilated
 
 
@@ -37,9 +37,9 @@ def conv_transpose(
     *,
     feature_group_count: int = 1,
     output_padding: PerDim = None,
-    out_sharding: jax.NamedSharding | jax.P | None = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """``lax.conv_transpose``, tuned for the CPU, with groups and output padding.
+    """Computes ``lax.conv_transpose``, tuned for the CPU, with groups and output padding.
 
     Args:
         lhs: The input.
@@ -49,15 +49,22 @@ def conv_transpose(
             each spatial dimension.
         rhs_dilation: The spacing of the kernel's elements.
         dimension_numbers: The three layouts. The default is ``("NHWC", "HWIO", "NHWC")``.
-        transpose_kernel: ``rhs`` is the kernel of the convolution that this transposes,
-            so the result is that convolution's input gradient.
+        transpose_kernel: Whether ``rhs`` is the kernel of the forward convolution, so that
+            the result is that convolution's input gradient.
         precision: As in ``conv_general_dilated``.
         preferred_element_type: The result's dtype, if not the operands'.
-        use_consistent_padding: Pairs are the padding of the transposed convolution's
-            forward twin, as in PyTorch. By default they pad the dilated input.
+        use_consistent_padding: Whether ``(low, high)`` is the padding of the forward
+            convolution, as in PyTorch. By default it pads the dilated input.
         feature_group_count: How many groups the features form.
         output_padding: Further outputs at the end of each spatial dimension.
         out_sharding: The result's sharding over Explicit mesh axes.
+
+    Returns:
+        The transposed convolution, in the third layout of ``dimension_numbers``.
+
+    Raises:
+        ValueError: If the arguments disagree, or ``"CIRCULAR"`` is given an ``output_padding``.
+        TypeError: If the operands' dtypes differ, or a stride, padding or dilation is traced.
 
     Examples:
         >>> x, w = jnp.array([1.0, 2.0]).reshape(1, 2, 1), jnp.ones((2, 1, 1))
@@ -80,21 +87,23 @@ def conv_transpose(
 def _conv_transpose(
     lhs: jax.Array,
     rhs: jax.Array,
-    strides: Any,
-    padding: Any,
-    rhs_dilation: Any,
-    output_padding: Any,
-    dimension_numbers: Any,
+    strides: PerDim,
+    padding: Padding,
+    rhs_dilation: PerDim,
+    output_padding: PerDim,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers,
     transpose_kernel: bool,
     use_consistent_padding: bool,
-    feature_group_count: Any,
-    *types: Any,
+    feature_group_count: int,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    out_sharding: OutSharding,
 ) -> jax.Array:
-    checks.check_operands(lhs, rhs)
+    check_operands(lhs, rhs)
     rank = lhs.ndim - 2
     if dimension_numbers is None:
         dimension_numbers = channels_last(rank)
-    numbers = checks.parse_dimension_numbers(lhs, rhs, dimension_numbers)
+    numbers = parse_dimension_numbers(lhs, rhs, dimension_numbers)
     groups = parse_int("feature_group_count", feature_group_count)
     strides = parse_per_dim("strides", strides, rank)
     dilation = parse_per_dim("rhs_dilation", rhs_dilation, rank)
@@ -110,23 +119,34 @@ def _conv_transpose(
     for d, stride in enumerate(strides):
         span = dilated_size(rhs.shape[numbers.rhs_spec[2 + d]], dilation[d])
         if isinstance(padding, str):
-            low, high = _named_padding(padding, span, stride)
+            low, high = _resolve_named_padding(padding, span, stride)
         else:
             low, high = (span - 1 - p if use_consistent_padding else p for p in padding[d])
         pairs.append((low, high + extra[d]))
     if transpose_kernel:
-        rhs = _transposed_kernel(rhs, numbers, groups)
+        rhs = _transpose_kernel(rhs, numbers, groups)
     y = conv_general_dilated(
-        lhs, rhs, (1,) * rank, pairs, strides, dilation, numbers, groups, 1, *types
+        lhs,
+        rhs,
+        window_strides=(1,) * rank,
+        padding=pairs,
+        lhs_dilation=strides,
+        rhs_dilation=dilation,
+        dimension_numbers=numbers,
+        feature_group_count=groups,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
     )
     if padding == "CIRCULAR":
         for d, stride in enumerate(strides):
             period = lhs.shape[numbers.lhs_spec[2 + d]] * stride
-            y = _wrap(y, numbers.out_spec[2 + d], period, round_up=not transpose_kernel)
+            y = _wrap_around(y, numbers.out_spec[2 + d], period, round_up=not transpose_kernel)
     return y
 
 
-def _named_padding(name: str, span: int, stride: int) -> tuple[int, int]:
+def _resolve_named_padding(name: str, span: int, stride: int) -> tuple[int, int]:
+    """Returns the padding of the dilated input. ``"CIRCULAR"`` is ``"VALID"``, wrapped later."""
     if name != "SAME":
         return span - 1, max(span, stride) - 1
     total = span + stride - 2
@@ -134,7 +154,7 @@ def _named_padding(name: str, span: int, stride: int) -> tuple[int, int]:
     return low, total - low
 
 
-def _transposed_kernel(rhs: jax.Array, numbers: lax.ConvDimensionNumbers, groups: int) -> jax.Array:
+def _transpose_kernel(rhs: jax.Array, numbers: lax.ConvDimensionNumbers, groups: int) -> jax.Array:
     """Flips the window, and swaps inputs with outputs within each group."""
     features = numbers.rhs_spec[:2]
     rhs = lax.rev(rhs, numbers.rhs_spec[2:])
@@ -144,7 +164,7 @@ def _transposed_kernel(rhs: jax.Array, numbers: lax.ConvDimensionNumbers, groups
     return jnp.moveaxis(lax.collapse(swapped, 0, 2), (0, 1), features)
 
 
-def _wrap(y: jax.Array, dim: int, period: int, *, round_up: bool) -> jax.Array:
+def _wrap_around(y: jax.Array, dim: int, period: int, *, round_up: bool) -> jax.Array:
     """Adds what overhangs the central ``period`` positions back in on the other side."""
     overhang = y.shape[dim] - period
     # Flax centres on a ring of twice the period, which fixes the side of an odd overhang.
@@ -152,5 +172,5 @@ def _wrap(y: jax.Array, dim: int, period: int, *, round_up: bool) -> jax.Array:
     widths = [(0, 0)] * y.ndim
     widths[dim] = (before, -(before + y.shape[dim]) % period)
     y = jnp.pad(y, widths)
-    turns = y.reshape(*y.shape[:dim], y.shape[dim] // period, period, *y.shape[dim + 1 :])
-    return turns.sum(dim)
+    periods = y.reshape(*y.shape[:dim], y.shape[dim] // period, period, *y.shape[dim + 1 :])
+    return periods.sum(dim)

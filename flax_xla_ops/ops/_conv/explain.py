@@ -1,15 +1,18 @@
-"""``explain_conv``."""
+"""``explain_conv``, which reports the planner's choices without running a convolution."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, subjaxprs
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import count_shards
+from flax_xla_ops._core.types import AnyMesh
 from flax_xla_ops._lowering.partitioning import adapt_to_mesh, strip_vma
 from flax_xla_ops._lowering.portable.conv.convolve import convolve
 from flax_xla_ops._lowering.portable.conv.planner import Plan, plan
@@ -18,11 +21,14 @@ from flax_xla_ops.ops._conv.conv_general_dilated import conv_general_dilated
 from flax_xla_ops.ops._conv.primitive import CONV, conv_parallel_dims
 
 UNCHANGED = "lax, unchanged"
+"""The ``algorithm`` of a convolution that is lowered as lax would lower it."""
+
+ArrayOrShape: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The algorithm for one of a convolution's three computations."""
+    """The algorithm for one of a convolution's three computations, and the reason for it."""
 
     algorithm: str
     reason: str
@@ -33,7 +39,23 @@ class Choice:
 
 @dataclass(frozen=True)
 class ConvExplanation:
-    """The planner's choices. Integers have no gradients, so theirs are ``None``."""
+    """The algorithms that the planner chooses for a convolution and its two gradients.
+
+    ``explain_conv`` returns it. Each choice has an ``algorithm`` and a ``reason``, which are
+    both strings. ``str()`` gives one line for each choice.
+
+    Attributes:
+        output: The choice for the convolution itself.
+        input_gradient: The choice for the gradient with respect to ``lhs``. It is ``None`` for
+            integers, which have no gradients.
+        kernel_gradient: The same, with respect to ``rhs``.
+
+    Examples:
+        >>> x, w = jnp.ones((2, 8, 5, 5), jnp.int32), jnp.ones((8, 1, 3, 3), jnp.int32)
+        >>> explanation = ops.explain_conv(x, w, (1, 1), "SAME", feature_group_count=8)
+        >>> explanation.output.algorithm, explanation.kernel_gradient
+        ('shifted products', None)
+    """
 
     output: Choice
     input_gradient: Choice | None
@@ -44,11 +66,21 @@ class ConvExplanation:
         return "\n".join(f"{name.replace('_', ' ')}: {choice}" for name, choice in parts if choice)
 
 
-def explain_conv(lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> ConvExplanation:
+def explain_conv(
+    lhs: ArrayOrShape, rhs: ArrayOrShape, *args: Any, **kwargs: Any
+) -> ConvExplanation:
     """Names the algorithms that ``conv_general_dilated`` would use, and why.
 
-    It takes the same arguments and computes nothing, so ``lhs`` and ``rhs`` may be
-    ``jax.ShapeDtypeStruct``. The answer is for the default platform and the mesh in force.
+    It computes nothing. The answer holds for the default platform and the current mesh.
+
+    Args:
+        lhs: The input, or a ``jax.ShapeDtypeStruct`` for it.
+        rhs: The kernel, or a ``jax.ShapeDtypeStruct`` for it.
+        *args: As in ``conv_general_dilated``.
+        **kwargs: As in ``conv_general_dilated``.
+
+    Returns:
+        The choices for the output and for both gradients.
 
     Examples:
         >>> x, w = jnp.ones((8, 32, 16, 16)), jnp.ones((32, 1, 3, 3))
@@ -60,45 +92,46 @@ def explain_conv(lhs: Any, rhs: Any, *args: Any, **kwargs: Any) -> ConvExplanati
     def conv(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return conv_general_dilated(lhs, rhs, *args, **kwargs)
 
-    def gradient(operand: int, lhs: jax.Array, rhs: jax.Array) -> Any:
-        y = jnp.zeros_like(conv(lhs, rhs))
-        linear = (lambda x: conv(x, rhs), lambda w: conv(lhs, w))[operand]
-        return jax.linear_transpose(linear, (lhs, rhs)[operand])(y)
+    def gradient(argnum: int, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array]:
+        cotangent = jnp.zeros_like(conv(lhs, rhs))
+        linear = (lambda x: conv(x, rhs), lambda w: conv(lhs, w))[argnum]
+        return jax.linear_transpose(linear, (lhs, rhs)[argnum])(cotangent)
 
     mesh = resolve_mesh(lhs, rhs)
 
-    def choice(function: Any) -> Choice:
-        return explain_eqn(_convolutions(jax.make_jaxpr(function)(lhs, rhs).jaxpr)[-1], mesh)
+    def explain(function: Callable[..., object]) -> Choice:
+        jaxpr = jax.make_jaxpr(function)(lhs, rhs).jaxpr
+        return explain_eqn(_find_conv_eqns(jaxpr)[-1], mesh)
 
-    output = choice(conv)
+    output = explain(conv)
     if not jnp.issubdtype(lhs.dtype, jnp.inexact):
         return ConvExplanation(output, None, None)
-    return ConvExplanation(output, choice(partial(gradient, 0)), choice(partial(gradient, 1)))
+    return ConvExplanation(output, explain(partial(gradient, 0)), explain(partial(gradient, 1)))
 
 
-def _convolutions(jaxpr: Jaxpr) -> list[Any]:
-    nested = [eqn for inner in subjaxprs(jaxpr) for eqn in _convolutions(inner)]
-    return nested + [eqn for eqn in jaxpr.eqns if eqn.primitive is CONV.primitive]
-
-
-def explain_eqn(eqn: Any, mesh: Any) -> Choice:
-    """What one equation of the convolution primitive is lowered to."""
+def explain_eqn(eqn: JaxprEqn, mesh: AnyMesh) -> Choice:
+    """Returns the algorithm that one equation of the convolution primitive is lowered to."""
     if jax.default_backend() != "cpu":
         return Choice(UNCHANGED, "only the CPU is tuned")
     choices = [Choice(UNCHANGED, "the type or the shape has no tuned algorithm")]
 
-    def recording(problem: Problem) -> Plan:
+    def plan_and_record(problem: Problem) -> Plan:
         chosen = plan(problem)
         choices.append(Choice(chosen.method.name, chosen.reason))
         return chosen
 
-    types = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
     devices = max(mesh.size, 1) // count_shards(mesh, mesh.manual_axes)
     run = adapt_to_mesh(
-        partial(convolve, planner=recording, **eqn.params),
-        types,
+        partial(convolve, planner=plan_and_record, **eqn.params),
+        avals,
         conv_parallel_dims(**eqn.params),
         devices,
     )
-    jax.make_jaxpr(run)(*map(strip_vma, types[:-1]))
+    jax.make_jaxpr(run)(*map(strip_vma, avals[:-1]))
     return choices[-1]
+
+
+def _find_conv_eqns(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    nested = [eqn for inner in subjaxprs(jaxpr) for eqn in _find_conv_eqns(inner)]
+    return nested + [eqn for eqn in jaxpr.eqns if eqn.primitive is CONV.primitive]

@@ -1,4 +1,4 @@
-"""The convolution primitive: lax's, lowered on the CPU through the planner."""
+"""The override of lax's convolution primitive, which the planner lowers on the CPU."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 from jax import lax
 
 from flax_xla_ops._core.primitives.override import BilinearOverride
+from flax_xla_ops._core.types import Aval
 from flax_xla_ops._lowering.dispatch import register_override
 from flax_xla_ops._lowering.partitioning import ParallelDim
 from flax_xla_ops._lowering.portable.conv.canonical import LaxConv
 from flax_xla_ops._lowering.portable.conv.convolve import convolve
 
 
-def conv_parallel_dims(*_: Any, mapped: bool, **params: Any) -> Iterator[ParallelDim]:
+def conv_parallel_dims(*_avals: Aval, mapped: bool, **params: Any) -> Iterator[ParallelDim]:
+    """Yields the batch, the input features and the output features, unless groups span them."""
     conv = LaxConv(**params)
     lhs, rhs, out = conv.dimension_numbers
     if conv.batch_group_count == 1:

@@ -1,1 +1,1 @@
-"""Decompositions whose derivatives hold at repeated and zero values."""
+"""Matrix decompositions whose derivatives hold at repeated and zero eigenvalues."""

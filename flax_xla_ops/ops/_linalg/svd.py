@@ -1,14 +1,18 @@
-"""``svd``.
+"""``svd``, with a derivative rule that handles tied and zero singular values.
 
-Its derivative is that of the Hermitian matrix ``[[0, A], [Aᴴ, 0]]``, whose eigenvalues are
-``s``, ``-s`` and a zero for each surplus row. So there are three kinds of gap: ``s[j] - s[i]``
-turns U and V together, ``s[j] + s[i]`` turns them apart, and ``s[j]`` tilts U out of its
-span. No value is ever squared, so small ones do not underflow.
+The derivative is that of the Hermitian matrix ``[[0, A], [Aᴴ, 0]]``, whose eigenvalues are
+``s``, ``-s`` and a zero for each extra row of a tall ``A``. So there are three kinds of gap:
+
+- ``s[j] - s[i]`` gives the rotation that is *common* to U and V.
+- ``s[j] + s[i]`` gives the rotation that is *opposite* in U and V.
+- ``s[j]`` gives the *outward* rotation of U into its orthogonal complement, ``u_perp``.
+
+No singular value is ever squared, so small ones do not underflow.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +20,48 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops._core.primitives.linear_map import linear_map
-from flax_xla_ops.ops._linalg import matrices as m
-from flax_xla_ops.ops._linalg.gaps import Side, largest_by_column, torque_over_gap, turn_rate
+from flax_xla_ops._core.types import PyTree
+from flax_xla_ops.ops._linalg.gaps import Spectrum, divide_cotangent_by_gap, divide_tangent_by_gap
+from flax_xla_ops.ops._linalg.matrices import (
+    adjoint,
+    as_matrices,
+    call_on_full_matrices,
+    diagonal,
+    diagonal_mask,
+    from_diagonal,
+    hermitian_part,
+    matmul,
+    max_abs_per_column,
+    skew_hermitian_part,
+)
 
 
 class SVDResult(NamedTuple):
+    """The result of ``svd``, with the fields of ``jnp.linalg.svd``'s."""
+
     U: jax.Array
     S: jax.Array
     Vh: jax.Array
+
+
+@overload
+def svd(
+    a: ArrayLike,
+    full_matrices: bool = ...,
+    compute_uv: Literal[True] = ...,
+    hermitian: bool = ...,
+    subset_by_index: tuple[int, int] | None = ...,
+) -> SVDResult: ...
+
+
+@overload
+def svd(
+    a: ArrayLike,
+    full_matrices: bool = ...,
+    compute_uv: bool = ...,
+    hermitian: bool = ...,
+    subset_by_index: tuple[int, int] | None = ...,
+) -> PyTree: ...
 
 
 @partial(jax.jit, static_argnames=("full_matrices", "compute_uv", "hermitian", "subset_by_index"))
@@ -33,22 +71,25 @@ def svd(
     compute_uv: bool = True,
     hermitian: bool = False,
     subset_by_index: tuple[int, int] | None = None,
-) -> Any:
-    """``jnp.linalg.svd``, with gradients at tied and zero values, and for full matrices.
+) -> PyTree:
+    """Computes ``jnp.linalg.svd``, with gradients at tied and zero values and for full matrices.
 
-    Ties are as in ``eigh``; the polar factor ``U @ Vh`` counts as a subspace. The surplus
-    columns of a full ``U`` (or rows of ``Vh``) are tied with each other, and in forward
-    mode they do not turn among themselves.
+    Ties are treated as in ``eigh``, and the polar factor ``U @ Vh`` counts as a subspace. The
+    extra columns of a full ``U`` (or rows of ``Vh``) are tied with each other, and in forward
+    mode they do not rotate among themselves.
 
     Args:
-        a: ``[..., m, n]``. Narrow floats are decomposed in float32.
-        full_matrices: Make ``U`` and ``Vh`` square.
-        compute_uv: If false, return only the values.
-        hermitian: Decompose ``(a + aᴴ) / 2``, by its eigenvalues.
-        subset_by_index: The range of values to keep. It needs ``full_matrices=False``.
+        a: Shape ``[..., m, n]``. Low-precision floats are decomposed in float32.
+        full_matrices: Whether ``U`` and ``Vh`` are square.
+        compute_uv: If false, only the singular values are returned.
+        hermitian: Whether to decompose ``(a + aᴴ) / 2``, through its eigenvalues.
+        subset_by_index: The range of singular values to keep. It needs ``full_matrices=False``.
 
     Returns:
         ``(U, S, Vh)`` with ``S`` descending, or only ``S``.
+
+    Raises:
+        ValueError: If ``a`` has the wrong shape, or a subset of full matrices is requested.
 
     Examples:
         >>> def polar(a):
@@ -57,111 +98,127 @@ def svd(
         >>> print(jax.grad(polar)(jnp.eye(2))[0])
         [0.  0.5]
     """
-    a = m.as_matrices(a, square=hermitian)
+    a = as_matrices(a, square=hermitian)
     if compute_uv and full_matrices and subset_by_index not in (None, (0, min(a.shape[-2:]))):
         raise ValueError(f"subset_by_index is {subset_by_index}. It needs full_matrices=False.")
 
-    def run(whole: jax.Array) -> Any:
-        whole = m.hermitian_part(whole) if hermitian else whole
+    def run(matrix: jax.Array) -> PyTree:
+        matrix = hermitian_part(matrix) if hermitian else matrix
         if not compute_uv:
-            return jnp.linalg.svd(whole, compute_uv=False, hermitian=hermitian)
-        return _svd(whole, full_matrices, hermitian, float(jnp.finfo(a.dtype).eps))
+            return jnp.linalg.svd(matrix, compute_uv=False, hermitian=hermitian)
+        return _svd(matrix, full_matrices, hermitian, float(jnp.finfo(a.dtype).eps))
 
-    results, kept = m.on_whole_matrices(run, upcast(a)), slice(*subset_by_index or [None])
+    results = call_on_full_matrices(run, upcast(a))
+    subset = slice(*subset_by_index or [None])
     if not compute_uv:
-        return results[..., kept].astype(a.real.dtype)
+        return results[..., subset].astype(a.real.dtype)
     u, s, vh = results
     if not full_matrices:
-        u, s, vh = u[..., kept], s[..., kept], vh[..., kept, :]
+        u, s, vh = u[..., subset], s[..., subset], vh[..., subset, :]
     return SVDResult(u.astype(a.dtype), s.astype(a.real.dtype), vh.astype(a.dtype))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
-def _svd(a: jax.Array, full: bool, hermitian: bool, epsilon: float) -> tuple[jax.Array, ...]:
-    return tuple(jnp.linalg.svd(a, full, hermitian=hermitian))
+def _svd(
+    a: jax.Array, full_matrices: bool, hermitian: bool, epsilon: float
+) -> tuple[jax.Array, ...]:
+    return tuple(jnp.linalg.svd(a, full_matrices, hermitian=hermitian))
 
 
 @_svd.defjvp
-def _svd_jvp(full: bool, hermitian: bool, epsilon: float, primals: Any, tangents: Any) -> Any:
-    u, s, vh = _svd(*primals, full, hermitian, epsilon)
+def _svd_jvp(
+    full_matrices: bool,
+    hermitian: bool,
+    epsilon: float,
+    primals: tuple[jax.Array],
+    tangents: tuple[jax.Array],
+) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
+    u, s, vh = _svd(*primals, full_matrices, hermitian, epsilon)
     (da,) = tangents
-    tall = da.shape[-2] >= da.shape[-1]
-    of_tall = partial(linear_map, partial(_forward, tall), partial(_backward, tall, epsilon))
-    if tall:
-        du, ds, dv = of_tall([u, s, m.adjoint(vh)], [da])
-    else:
-        dv, ds, du = of_tall([m.adjoint(vh), s, u], [m.adjoint(da)])
-    return (u, s, vh), (du, ds, m.adjoint(dv))
+    is_tall = da.shape[-2] >= da.shape[-1]
+    maps = partial(_push_forward, is_tall), partial(_pull_back, is_tall, epsilon)
+    if is_tall:
+        du, ds, dv = linear_map(*maps, [u, s, adjoint(vh)], [da])
+    else:  # The adjoint is tall, and has U and V swapped.
+        dv, ds, du = linear_map(*maps, [adjoint(vh), s, u], [adjoint(da)])
+    return (u, s, vh), (du, ds, adjoint(dv))
 
 
-def _forward(
-    phase_to_u: bool, known: Sequence[jax.Array], tangents: Sequence[jax.Array]
+def _push_forward(
+    phase_to_u: bool, residuals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    all_of_u, s, v = known
-    u, surplus = jnp.split(all_of_u, [s.shape[-1]], -1)
-    moved = m.product(*tangents, v)
-    coupling = m.product(m.adjoint(u), moved)
-    stretch = m.hermitian_part(coupling)
+    """Returns the tangents of ``U``, ``s`` and ``V``, for a tall or square matrix.
+
+    As in JAX, a complex pair's change of phase goes wholly to the caller's left vector, which is
+    in ``U`` if ``phase_to_u`` is set and in ``V`` otherwise.
+    """
+    (full_u, s, v), (da,) = residuals, tangents
+    u, u_perp = jnp.split(full_u, [s.shape[-1]], -1)
+    da_v = matmul(da, v)
+    projected = matmul(adjoint(u), da_v)
+    hermitian = hermitian_part(projected)
     rows, columns = s[..., None], s[..., None, :]
-    together = turn_rate(jnp.where(m.is_diagonal(v), 0, stretch), columns - rows)
-    apart = turn_rate((coupling - m.adjoint(coupling)) / 2, columns + rows)
-    # As in JAX, a complex pair's change of phase goes wholly to the left vector.
-    together = jnp.where(m.is_diagonal(v), apart if phase_to_u else -apart, together)
-    du = m.product(u, together + apart)
-    if surplus.shape[-1]:
-        tilt = turn_rate(m.product(m.adjoint(surplus), moved), columns)
-        parts = du + m.product(surplus, tilt), -m.product(u, m.adjoint(tilt))
-        du = jnp.concatenate(parts, -1)
+    common = divide_tangent_by_gap(jnp.where(diagonal_mask(v), 0, hermitian), columns - rows)
+    opposite = divide_tangent_by_gap(skew_hermitian_part(projected), columns + rows)
+    common = jnp.where(diagonal_mask(v), opposite if phase_to_u else -opposite, common)
+    du = matmul(u, common + opposite)
+    if u_perp.shape[-1]:
+        outward = divide_tangent_by_gap(matmul(adjoint(u_perp), da_v), columns)
+        du = jnp.concatenate((du + matmul(u_perp, outward), -matmul(u, adjoint(outward))), -1)
     elif u.shape[-2] != u.shape[-1]:
-        du += turn_rate(moved - m.product(u, coupling), columns)
-    return [du, m.diagonal(stretch).real, m.product(v, together - apart)]
+        du += divide_tangent_by_gap(da_v - matmul(u, projected), columns)
+    return [du, diagonal(hermitian).real, matmul(v, common - opposite)]
 
 
-def _backward(
-    phase_to_u: bool, epsilon: float, known: Sequence[jax.Array], cotangents: Any
+def _pull_back(
+    phase_to_u: bool,
+    epsilon: float,
+    residuals: Sequence[jax.Array],
+    cotangents: Sequence[jax.Array | None],
 ) -> list[jax.Array]:
-    (all_of_u, s, v), (by_all_of_u, by_s, by_v) = known, cotangents
-    u, surplus = jnp.split(all_of_u, [s.shape[-1]], -1)
-    stretch = jnp.zeros_like(v) if by_s is None else m.from_diagonal(by_s.astype(v.dtype))
-    if by_all_of_u is None and by_v is None:
-        return [m.product(u, stretch, m.adjoint(v)).conj()]
+    """Transposes ``_push_forward``. The cotangent of an unused output is ``None``."""
+    (full_u, s, v), (full_u_ct, s_ct, v_ct) = residuals, cotangents
+    u, u_perp = jnp.split(full_u, [s.shape[-1]], -1)
+    s_term = jnp.zeros_like(v) if s_ct is None else from_diagonal(s_ct.astype(v.dtype))
+    if full_u_ct is None and v_ct is None:
+        return [matmul(u, s_term, adjoint(v)).conj()]
 
     # JAX's complex cotangents are conjugated gradients.
-    by_all_of_u = jnp.zeros_like(all_of_u) if by_all_of_u is None else by_all_of_u.conj()
-    by_v = jnp.zeros_like(v) if by_v is None else by_v.conj()
-    by_u, by_surplus = jnp.split(by_all_of_u, [s.shape[-1]], -1)
-    on_u, on_v = m.product(m.adjoint(u), by_u), m.product(m.adjoint(v), by_v)
-    side = Side(s, by_s, largest_by_column(by_u) + largest_by_column(by_v))
-    over_gap = partial(torque_over_gap, b=side.as_columns(), epsilon=epsilon)
+    full_u_ct = jnp.zeros_like(full_u) if full_u_ct is None else full_u_ct.conj()
+    v_ct = jnp.zeros_like(v) if v_ct is None else v_ct.conj()
+    u_ct, u_perp_ct = jnp.split(full_u_ct, [s.shape[-1]], -1)
+    u_overlap, v_overlap = matmul(adjoint(u), u_ct), matmul(adjoint(v), v_ct)
+    spectrum = Spectrum(s, s_ct, max_abs_per_column(u_ct) + max_abs_per_column(v_ct))
+    divide_by_gap = partial(divide_cotangent_by_gap, b=spectrum.as_columns(), epsilon=epsilon)
 
-    torque_u, torque_v = ((on - m.adjoint(on)) / 2 for on in (on_u, on_v))
-    together = over_gap(torque_u + torque_v, side.as_rows())
-    twist = jnp.where(
-        m.is_diagonal(v), 2 * (torque_u if phase_to_u else -torque_v), torque_u - torque_v
+    u_skew, v_skew = skew_hermitian_part(u_overlap), skew_hermitian_part(v_overlap)
+    common = divide_by_gap(u_skew + v_skew, spectrum.as_rows())
+    opposite = divide_by_gap(
+        jnp.where(diagonal_mask(v), 2 * (u_skew if phase_to_u else -v_skew), u_skew - v_skew),
+        spectrum.scale(-1).as_rows(),
     )
-    apart = over_gap(twist, side.scaled(-1).as_rows())
-    if not jnp.iscomplexobj(v):  # a real pair has no phase
-        apart = jnp.where(m.is_diagonal(v), 0, apart)
-    moved = m.product(u, jnp.where(m.is_diagonal(v), stretch, together) + apart)
+    if not jnp.iscomplexobj(v):  # A real pair has no phase.
+        opposite = jnp.where(diagonal_mask(v), 0, opposite)
+    da_v_ct = matmul(u, jnp.where(diagonal_mask(v), s_term, common) + opposite)
 
-    if surplus.shape[-1]:
-        pull = largest_by_column(by_surplus)
-        zero = jnp.zeros_like(pull)
-        nulls = Side(zero, None if by_s is None else zero, pull)
-        torque = m.product(m.adjoint(surplus), by_u) - m.product(m.adjoint(by_surplus), u)
-        moved += m.product(surplus, over_gap(torque, nulls.as_rows()))
-        moved += _nan_if_basis_matters(surplus, by_surplus, pull, epsilon)
+    if u_perp.shape[-1]:
+        perp_norm = max_abs_per_column(u_perp_ct)
+        zeros = jnp.zeros_like(perp_norm)
+        null_spectrum = Spectrum(zeros, None if s_ct is None else zeros, perp_norm)
+        outward = matmul(adjoint(u_perp), u_ct) - matmul(adjoint(u_perp_ct), u)
+        da_v_ct += matmul(u_perp, divide_by_gap(outward, null_spectrum.as_rows()))
+        da_v_ct += _nan_if_basis_matters(u_perp, u_perp_ct, perp_norm, epsilon)
     elif u.shape[-2] != u.shape[-1]:
-        moved += over_gap(by_u - m.product(u, on_u), side.scaled(0).as_columns())
-    return [m.product(moved, m.adjoint(v)).conj()]
+        da_v_ct += divide_by_gap(u_ct - matmul(u, u_overlap), spectrum.scale(0).as_columns())
+    return [matmul(da_v_ct, adjoint(v)).conj()]
 
 
 def _nan_if_basis_matters(
-    surplus: jax.Array, by_surplus: jax.Array, pull: jax.Array, epsilon: float
+    u_perp: jax.Array, u_perp_ct: jax.Array, perp_norm: jax.Array, epsilon: float
 ) -> jax.Array:
-    """The surplus columns are an arbitrary basis, so a loss must not tell them apart."""
-    overlap = m.product(m.adjoint(surplus), by_surplus)
-    nulls = Side(jnp.zeros_like(pull), None, pull)
-    torque = jnp.where(m.is_diagonal(overlap), 0, overlap - m.adjoint(overlap))
-    turn = torque_over_gap(torque, nulls.as_rows(), nulls.as_columns(), epsilon)
-    return turn.sum((-2, -1), keepdims=True)
+    """Returns NaN if the loss depends on the arbitrary choice of basis in ``u_perp``, else 0."""
+    overlap = matmul(adjoint(u_perp), u_perp_ct)
+    spectrum = Spectrum(jnp.zeros_like(perp_norm), None, perp_norm)
+    skew = jnp.where(diagonal_mask(overlap), 0, overlap - adjoint(overlap))
+    quotient = divide_cotangent_by_gap(skew, spectrum.as_rows(), spectrum.as_columns(), epsilon)
+    return quotient.sum((-2, -1), keepdims=True)

@@ -1,4 +1,4 @@
-"""``scatter_mul``, and a scatter that takes any function."""
+"""``scatter``, which combines updates with any function, and ``scatter_mul``."""
 
 import math
 from collections.abc import Callable
@@ -8,37 +8,59 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
+from jax.lax import GatherScatterMode, ScatterDimensionNumbers
 from jax.typing import ArrayLike
 
 from flax_xla_ops._core.arguments import to_hashable
 from flax_xla_ops._core.meshes import auto_partition
 from flax_xla_ops._core.scalar_function import ScalarFunction
 from flax_xla_ops._core.shapes import is_static
+from flax_xla_ops._core.types import OutSharding
 from flax_xla_ops._lowering.portable.fusion import fusion_barrier
-from flax_xla_ops.ops._reductions.reducers import applied, as_arguments, trace_reducer
+from flax_xla_ops.ops._reductions.reducers import (
+    Reducer,
+    apply_reducer,
+    cast_to_arguments,
+    trace_reducer,
+)
 from flax_xla_ops.ops._sorting.sort import sort_key_val
-
-Numbers = lax.ScatterDimensionNumbers
-Mode = lax.GatherScatterMode
 
 
 def scatter(
     operand: ArrayLike,
     scatter_indices: ArrayLike,
     updates: ArrayLike,
-    update_computation: Callable[[Any, Any], Any],
-    dimension_numbers: Numbers,
+    update_computation: Reducer,
+    dimension_numbers: ScatterDimensionNumbers,
     *,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
-    mode: str | Mode | None = None,
-    out_sharding: Any = None,
+    mode: str | GatherScatterMode | None = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """``lax.scatter_add``, with any function in place of the sum.
+    """Computes ``lax.scatter_add``, with any function in place of the sum.
 
-    Each element that an update meets becomes ``update_computation(current, update)``.
-    Repeated indices are applied in order, narrow floats in float32. It is differentiable
-    in the operand, the updates and what the function closes over.
+    Updates to a repeated index are applied in order, and low-precision floats are combined in
+    float32. The operand, the updates and values that the function closes over get gradients.
+
+    Args:
+        operand: The array to update.
+        scatter_indices: Integer indices, with the coordinates in the last dimension.
+        updates: The values to combine with the operand.
+        update_computation: Each updated element becomes ``update_computation(current, update)``.
+        dimension_numbers: A ``lax.ScatterDimensionNumbers``.
+        indices_are_sorted: A promise that the indices are sorted.
+        unique_indices: A promise that no element is updated twice.
+        mode: What to do with an index that is out of bounds, as in ``lax.scatter``. By default
+            its update is dropped.
+        out_sharding: The result's sharding over Explicit mesh axes.
+
+    Returns:
+        An array shaped like ``operand``.
+
+    Raises:
+        TypeError: If ``update_computation`` does not return a scalar of the operand's dtype.
 
     Examples:
         >>> numbers = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
@@ -47,13 +69,12 @@ def scatter(
         [42  7]
     """
     hints = ("indices_are_sorted", indices_are_sorted), ("unique_indices", unique_indices)
-    mode = Mode.from_any(Mode.FILL_OR_DROP if mode is None else mode)
+    mode = GatherScatterMode.from_any(GatherScatterMode.FILL_OR_DROP if mode is None else mode)
 
     def run(operand: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
         combine = trace_reducer("update_computation", update_computation, operand)
-        return scatter_by(
-            combine, operand, indices, updates, to_hashable(dimension_numbers), mode, hints
-        )
+        numbers = to_hashable(dimension_numbers)
+        return scatter_traced(combine, operand, indices, updates, numbers, mode, hints)
 
     arrays = [jnp.asarray(x) for x in (operand, scatter_indices, updates)]
     result = auto_partition(run, arrays, jax.typeof(arrays[0]).sharding.spec)
@@ -64,14 +85,28 @@ def scatter_mul(
     operand: ArrayLike,
     scatter_indices: ArrayLike,
     updates: ArrayLike,
-    dimension_numbers: Numbers,
+    dimension_numbers: ScatterDimensionNumbers,
     *,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
-    mode: str | Mode | None = None,
-    out_sharding: Any = None,
+    mode: str | GatherScatterMode | None = None,
+    out_sharding: OutSharding = None,
 ) -> jax.Array:
-    """``lax.scatter_mul``, with exact gradients at repeated indices, zeros included.
+    """Computes ``lax.scatter_mul``, with exact gradients at repeated indices, even at zeros.
+
+    Args:
+        operand: The array to update.
+        scatter_indices: Integer indices, with the coordinates in the last dimension.
+        updates: The values to multiply the operand by.
+        dimension_numbers: A ``lax.ScatterDimensionNumbers``.
+        indices_are_sorted: A promise that the indices are sorted.
+        unique_indices: A promise that no element is updated twice.
+        mode: What to do with an index that is out of bounds, as in ``lax.scatter``. By default
+            its update is dropped.
+        out_sharding: The result's sharding over Explicit mesh axes.
+
+    Returns:
+        An array shaped like ``operand``.
 
     Examples:
         >>> numbers = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
@@ -94,111 +129,121 @@ def scatter_mul(
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6))
-def scatter_by(
+def scatter_traced(
     combine: ScalarFunction,
     operand: jax.Array,
     indices: jax.Array,
     updates: jax.Array,
-    numbers: Numbers,
-    mode: Mode = Mode.FILL_OR_DROP,
+    numbers: ScatterDimensionNumbers,
+    mode: GatherScatterMode = GatherScatterMode.FILL_OR_DROP,
     hints: tuple[tuple[str, bool], ...] = (),
 ) -> jax.Array:
-    """``scatter``, once its function is traced."""
+    """Computes ``scatter`` with a function that is already traced."""
     options: dict[str, Any] = {"dimension_numbers": numbers, "mode": mode, **dict(hints)}
-    jax.eval_shape(partial(lax.scatter, **options), operand, indices, updates)  # lax's checks
+    # Let lax check the arguments.
+    jax.eval_shape(partial(lax.scatter, **options), operand, indices, updates)
     if operand.size == 0 or updates.size == 0:
         return operand
     # As in ``dynamic_update_slice``, the updates may have been read from the operand.
-    wide, updates = as_arguments(combine, [operand, fusion_barrier(updates)])
-    if indices.dtype.itemsize == 8:  # lax wraps them to 32 bits wherever it gathers
-        most = max([2**31 - 1, *filter(is_static, operand.shape)])
-        indices = jnp.clip(indices, -1 if indices.dtype.kind == "i" else 0, most)
-    in_order = partial(_in_order, numbers=numbers, mode=mode)
-    if not operand.ndim:  # XLA's own scatter fails on a scalar
-        result = in_order(combine, wide, indices, updates)
-    elif native := _native(combine, mode, options.get("unique_indices", False)):
-        result = native(wide, indices, updates, **options)
-    elif combine.primitive is lax.mul_p:
-        product = jax.custom_jvp(partial(lax.scatter_mul, **options))
-        product.defjvp(partial(jax.jvp, partial(in_order, combine)))
-        result = product(wide, indices, updates)
+    values, updates = cast_to_arguments(combine, [operand, fusion_barrier(updates)])
+    if indices.dtype.itemsize == 8:  # lax wraps them to 32 bits wherever it gathers.
+        max_index = max([2**31 - 1, *filter(is_static, operand.shape)])
+        indices = jnp.clip(indices, -1 if indices.dtype.kind == "i" else 0, max_index)
+
+    in_order = partial(_scatter_in_order, combine, numbers=numbers, mode=mode)
+    if not operand.ndim:  # XLA's own scatter fails on a scalar.
+        result = in_order(values, indices, updates)
+    elif lax_scatter := _find_lax_scatter(combine, mode, options.get("unique_indices", False)):
+        result = lax_scatter(values, indices, updates, **options)
+    elif combine.primitive is lax.mul_p:  # lax has the result, but not its derivative.
+        multiply = jax.custom_jvp(partial(lax.scatter_mul, **options))
+        multiply.defjvp(partial(jax.jvp, in_order))
+        result = multiply(values, indices, updates)
     else:
-        result = in_order(combine, wide, indices, updates)
+        result = in_order(values, indices, updates)
     return result.astype(operand.dtype)
 
 
-def _native(combine: ScalarFunction, mode: Mode, unique: bool) -> Callable[..., jax.Array] | None:
-    """The scatter of lax's that does this and is differentiable, if there is one."""
+def _find_lax_scatter(
+    combine: ScalarFunction, mode: GatherScatterMode, unique_indices: bool
+) -> Callable[..., jax.Array] | None:
+    """Returns the lax scatter that applies ``combine`` and is differentiable, if there is one."""
     if list(combine.jaxpr.outvars) == [combine.jaxpr.invars[1]]:
         return lax.scatter
-    differentiable: dict[Any, Any] = {
+    scatters: dict[Primitive | None, Callable[..., jax.Array]] = {
         lax.add_p: lax.scatter_add,
         lax.sub_p: lax.scatter_sub,
-        lax.mul_p: lax.scatter_mul if unique else None,
     }
-    if mode != Mode.CLIP:  # JAX 0.10 gives these a wrong gradient at clipped indices
-        differentiable |= {lax.max_p: lax.scatter_max, lax.min_p: lax.scatter_min}
-    return differentiable.get(combine.primitive)
+    if unique_indices:
+        scatters[lax.mul_p] = lax.scatter_mul
+    if mode != GatherScatterMode.CLIP:  # JAX 0.10 gives these a wrong gradient at clipped indices.
+        scatters |= {lax.max_p: lax.scatter_max, lax.min_p: lax.scatter_min}
+    return scatters.get(combine.primitive)
 
 
-def _in_order(
+def _scatter_in_order(
     combine: ScalarFunction,
     operand: jax.Array,
     indices: jax.Array,
     updates: jax.Array,
     *,
-    numbers: Numbers,
-    mode: Mode,
+    numbers: ScatterDimensionNumbers,
+    mode: GatherScatterMode,
 ) -> jax.Array:
-    """Reduces any scatter to one of whole rows, which are the dimensions that no index moves."""
-    pointlike = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    windowed = [dim for dim in range(operand.ndim) if dim not in pointlike]
-    in_updates = dict(zip(windowed, numbers.update_window_dims, strict=True))
-    whole = [
+    """Rewrites any scatter as a scatter of rows.
+
+    A row consists of the dimensions that are not indexed and that every update covers in full.
+    """
+    collapsed_dims = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    window_dims = [dim for dim in range(operand.ndim) if dim not in collapsed_dims]
+    to_update_dim = dict(zip(window_dims, numbers.update_window_dims, strict=True))
+    row_dims = [
         dim
-        for dim in windowed
+        for dim in window_dims
         if dim not in numbers.scatter_dims_to_operand_dims
-        and updates.shape[in_updates[dim]] == operand.shape[dim]
+        and updates.shape[to_update_dim[dim]] == operand.shape[dim]
     ]
-    grid = [1 if dim in whole else size for dim, size in enumerate(operand.shape)]
-    window = [
-        1 if dim in whole or dim in pointlike else updates.shape[in_updates[dim]]
+    grid = [1 if dim in row_dims else size for dim, size in enumerate(operand.shape)]
+    slice_sizes = [
+        1 if dim in row_dims or dim in collapsed_dims else updates.shape[to_update_dim[dim]]
         for dim in range(operand.ndim)
     ]
-    count = math.prod(grid)
-    row_numbers = jnp.arange(count).reshape(grid)
+    # The matching gather of the row numbers finds the row that each update lands on.
+    num_rows = math.prod(grid)
     targets = lax.gather(
-        row_numbers,
+        jnp.arange(num_rows).reshape(grid),
         indices,
         lax.GatherDimensionNumbers._make(numbers),
-        window,
+        slice_sizes,
         mode=mode,
         fill_value=-1,
     )
-    last = range(-len(whole), 0)
-    table = jnp.moveaxis(operand, whole, last)
-    rows = jnp.moveaxis(updates, [in_updates[dim] for dim in whole], last)
-    flat = table.reshape(count, -1), targets.ravel(), rows.reshape(targets.size, -1)
-    return jnp.moveaxis(_scatter_rows(combine, *flat).reshape(table.shape), last, whole)
+    last_dims = range(-len(row_dims), 0)
+    table = jnp.moveaxis(operand, row_dims, last_dims)
+    rows = jnp.moveaxis(updates, [to_update_dim[dim] for dim in row_dims], last_dims)
+    result = _scatter_rows(
+        combine, table.reshape(num_rows, -1), targets.ravel(), rows.reshape(targets.size, -1)
+    )
+    return jnp.moveaxis(result.reshape(table.shape), last_dims, row_dims)
 
 
 def _scatter_rows(
     combine: ScalarFunction, table: jax.Array, targets: jax.Array, rows: jax.Array
 ) -> jax.Array:
-    """Brings each target's rows together and folds them in one pass. Target -1 is dropped."""
+    """Sorts ``rows`` by target and folds them in one segmented scan. Target -1 is dropped."""
     targets, order = sort_key_val(targets, jnp.arange(targets.shape[0]))
     rows = rows.at[order].get(unique_indices=True)
-    lands = targets >= 0
-    opens = (targets != jnp.pad(targets[:-1], (1, 0), constant_values=-1)) | ~lands
-    closes = targets != jnp.pad(targets[1:], (0, 1), constant_values=-1)
+    is_valid = targets >= 0
+    is_first = (targets != jnp.pad(targets[:-1], (1, 0), constant_values=-1)) | ~is_valid
+    is_last = targets != jnp.pad(targets[1:], (0, 1), constant_values=-1)
 
-    def step(total: jax.Array, item: Any) -> tuple[jax.Array, jax.Array]:
-        opens, lands, current, row = item
-        live = jnp.broadcast_to(lands, row.shape)
-        (total,) = applied(combine, [jnp.where(opens, current, total)], [row], live)
+    def step(total: jax.Array, inputs: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        is_first, is_valid, current, row = inputs
+        live = jnp.broadcast_to(is_valid, row.shape)
+        (total,) = apply_reducer(combine, [jnp.where(is_first, current, total)], [row], live)
         return total, total
 
-    _, totals = lax.scan(step, jnp.zeros_like(rows[0]), (opens, lands, table[targets], rows))
-    # Every row that is not a target's last gets a place of its own past the end.
-    places = jnp.where(closes & lands, targets, table.shape[0] + jnp.arange(targets.shape[0]))
-    return table.at[places].set(totals, mode="drop", unique_indices=True)
+    _, totals = lax.scan(step, jnp.zeros_like(rows[0]), (is_first, is_valid, table[targets], rows))
+    # Only a target's last total is written. Each other one gets a unique index past the end.
+    indices = jnp.where(is_last & is_valid, targets, table.shape[0] + jnp.arange(targets.shape[0]))
+    return table.at[indices].set(totals, mode="drop", unique_indices=True)

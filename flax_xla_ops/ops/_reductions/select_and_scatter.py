@@ -1,8 +1,7 @@
-"""``select_and_scatter``."""
+"""``select_and_scatter``, which generalises the gradient of a max pool."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,39 +12,51 @@ from flax_xla_ops._core.arguments import Padding
 from flax_xla_ops._core.meshes import auto_partition
 from flax_xla_ops._core.scalar_function import ScalarFunction
 from flax_xla_ops._core.windows import WindowDims, sliding_dims
-from flax_xla_ops.ops._reductions import sliding_window
-from flax_xla_ops.ops._reductions.reducers import Arrays, start_value, trace_reducer
-from flax_xla_ops.ops._reductions.scatter import scatter_by
+from flax_xla_ops.ops._reductions.reducers import Arrays, Reducer, parse_init_value, trace_reducer
+from flax_xla_ops.ops._reductions.scatter import scatter_traced
+from flax_xla_ops.ops._reductions.sliding_window import (
+    fold_taps,
+    output_shape,
+    parse_window_dims,
+)
 
-_NOWHERE = -1
-_ELEMENTS = lax.ScatterDimensionNumbers((), (0,), (0,))
+_NO_INDEX = -1
+_ELEMENTWISE = lax.ScatterDimensionNumbers((), (0,), (0,))
 
 
 def select_and_scatter(
     operand: ArrayLike,
-    select: Callable[[Any, Any], Any],
+    select: Callable[[jax.Array, jax.Array], ArrayLike],
     window_dimensions: Sequence[int],
     window_strides: Sequence[int] | None,
     padding: Padding,
     source: ArrayLike,
     init_value: ArrayLike,
-    scatter: Callable[[Any, Any], Any],
+    scatter: Reducer,
 ) -> jax.Array:
-    """Picks one element of each window of ``operand``, and sends a value of ``source`` there.
+    """Selects one element in each window of ``operand``, and scatters a value of ``source`` there.
 
-    It is differentiable in ``source``, ``init_value`` and what ``scatter`` closes over.
-    The derivative by ``operand`` is zero.
+    ``source``, ``init_value`` and values that ``scatter`` closes over get gradients. The
+    gradient with respect to ``operand`` is zero.
 
     Args:
-        operand: What is compared. The result has its shape.
+        operand: The array whose elements are compared.
         select: Each window is scanned in row-major order, skipping padding. The element
-            held so far stays while ``select(held, next)`` is true.
+            selected so far stays selected while ``select(selected, next)`` is true.
         window_dimensions: As in ``reduce_window``.
         window_strides: As in ``reduce_window``.
         padding: As in ``reduce_window``.
         source: One value for each window.
-        init_value: What every element of the result starts as.
-        scatter: A picked element becomes ``scatter(current, source[window])``.
+        init_value: The scalar that every element of the result starts as.
+        scatter: A selected element becomes ``scatter(current, source[window])``.
+
+    Returns:
+        An array with the shape of ``operand`` and the dtype of ``source``.
+
+    Raises:
+        ValueError: If ``source`` does not have one value for each window.
+        TypeError: If ``select`` does not return a boolean scalar, or ``init_value`` or the
+            result of ``scatter`` is not a scalar of ``source``'s dtype.
 
     Examples:
         >>> x, source = jnp.array([1, 3, 4, 2]), jnp.array([10, 20])
@@ -53,59 +64,64 @@ def select_and_scatter(
         [ 0 10 20  0]
     """
     operand, source = jnp.asarray(operand), jnp.asarray(source)
-    window_dims = sliding_window.window_axes(
-        operand.shape, window_dimensions, window_strides, padding, 1, 1
-    )
-    if source.shape != sliding_window.output_shape(window_dims):
+    window_dims = parse_window_dims(operand.shape, window_dimensions, window_strides, padding)
+    if source.shape != output_shape(window_dims):
         raise ValueError(
             f"source has shape {source.shape}, but an operand of shape {operand.shape} has "
-            f"{sliding_window.output_shape(window_dims)} windows. Pass one value for each."
+            f"{output_shape(window_dims)} windows. Pass one value for each."
         )
 
-    def run(operand: jax.Array, source: jax.Array, start: jax.Array) -> jax.Array:
-        holds = ScalarFunction.trace_predicate("select", select, operand, operand)
+    def run(operand: jax.Array, source: jax.Array, init_value: jax.Array) -> jax.Array:
+        predicate = ScalarFunction.trace_predicate("select", select, operand, operand)
         combine = trace_reducer("scatter", scatter, source)
-        return _select_and_scatter(holds, combine, operand, source, start, window_dims)
+        return _select_and_scatter(predicate, combine, operand, source, init_value, window_dims)
 
-    operands = operand, source, start_value(source, init_value)
+    operands = operand, source, parse_init_value(source, init_value)
     return auto_partition(run, operands, jax.typeof(operand).sharding.spec)
 
 
 @partial(jax.jit, static_argnums=5)
 def _select_and_scatter(
-    holds: ScalarFunction,
+    select: ScalarFunction,
     combine: ScalarFunction,
     operand: jax.Array,
     source: jax.Array,
-    start: jax.Array,
+    init_value: jax.Array,
     window_dims: WindowDims,
 ) -> jax.Array:
-    slides = sliding_dims(window_dims)
-    within = tuple(window_dims[dim] for dim in slides)
+    if source.size == 0 or operand.size == 0:
+        return jnp.broadcast_to(init_value, operand.shape)
+    sliding = sliding_dims(window_dims)
+    spatial = tuple(window_dims[dim] for dim in sliding)
 
-    def one_example(operand: jax.Array, source: jax.Array) -> jax.Array:
-        picked = _picked(*lax.stop_gradient((holds, operand)), within)
-        flat = jnp.broadcast_to(start, operand.size)
-        flat = scatter_by(combine, flat, picked.reshape(-1, 1), source.ravel(), _ELEMENTS)
+    def run_one_example(operand: jax.Array, source: jax.Array) -> jax.Array:
+        indices = _select_indices(*lax.stop_gradient((select, operand)), spatial)
+        flat = jnp.broadcast_to(init_value, operand.size)
+        flat = scatter_traced(combine, flat, indices.reshape(-1, 1), source.ravel(), _ELEMENTWISE)
         return flat.reshape(operand.shape)
 
-    if source.size == 0 or operand.size == 0:
-        return jnp.broadcast_to(start, operand.shape)
-    # Flattened with the rest, the dimensions that no window crosses could not stay split.
-    run = one_example
+    # Map over the dimensions that no window crosses. If flattened, they could not stay sharded.
+    run = run_one_example
     for dim in range(operand.ndim):
-        run = run if dim in slides else jax.vmap(run, dim, dim)
+        if dim not in sliding:
+            run = jax.vmap(run, dim, dim)
     return run(operand, source)
 
 
-def _picked(holds: ScalarFunction, operand: jax.Array, window_dims: WindowDims) -> jax.Array:
-    """Each window's pick, as an index into the flattened operand."""
+def _select_indices(
+    select: ScalarFunction, operand: jax.Array, window_dims: WindowDims
+) -> jax.Array:
+    """Returns the element that each window selects, as an index into the flattened operand."""
 
-    def step(leader: Arrays, rival: Arrays) -> Arrays:
-        stays = (rival[1] == _NOWHERE) | (leader[1] != _NOWHERE) & holds(leader[0], rival[0])[0]
-        return holds.typed([jnp.where(stays, a, b) for a, b in zip(leader, rival, strict=True)])
+    def step(best: Arrays, candidate: Arrays) -> Arrays:
+        (best_value, best_index), (value, index) = best, candidate
+        keep = (index == _NO_INDEX) | (best_index != _NO_INDEX) & select(best_value, value)[0]
+        return select.typed([jnp.where(keep, a, b) for a, b in zip(best, candidate, strict=True)])
 
-    places = jnp.arange(operand.size).reshape(operand.shape)
-    shape = sliding_window.output_shape(window_dims)
-    nobody = holds.typed([jnp.zeros(shape, operand.dtype), jnp.full(shape, _NOWHERE, places.dtype)])
-    return sliding_window.fold_taps(step, nobody, [operand, places], [0, _NOWHERE], window_dims)[1]
+    indices = jnp.arange(operand.size).reshape(operand.shape)
+    shape = output_shape(window_dims)
+    init = select.typed(
+        [jnp.zeros(shape, operand.dtype), jnp.full(shape, _NO_INDEX, indices.dtype)]
+    )
+    _, selected = fold_taps(step, init, [operand, indices], [0, _NO_INDEX], window_dims)
+    return selected

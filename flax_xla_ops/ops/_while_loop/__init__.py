@@ -1,1 +1,1 @@
-"""A ``while_loop`` with reverse mode."""
+"""A ``while_loop`` that supports reverse mode, by checkpointing."""

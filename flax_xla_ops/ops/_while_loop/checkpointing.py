@@ -1,121 +1,126 @@
-"""Visits the states of a loop last to first, keeping a fixed number of them."""
+"""Binomial checkpointing: visits a loop's states in reverse, keeping a fixed number of them."""
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.manual_axes import match_vma, varying_axes
+from flax_xla_ops._core.manual_axes import varying_axes
 from flax_xla_ops.ops._slices import dynamic_update_slice
-from flax_xla_ops.ops._while_loop.traced_loop import Loop, State
+from flax_xla_ops.ops._while_loop.traced_loop import State, TracedLoop, select_state
 
 Carry = TypeVar("Carry")
+
+Stack: TypeAlias = tuple[jax.Array, jax.Array, State]
+"""The index of the top checkpoint, each checkpoint's step number, and their stacked states."""
+
+_MAX_STEPS = 2**31 - 1
 
 
 def fold_backwards(
     visit: Callable[[jax.Array, State, Carry], Carry],
     carry: Carry,
     step: Callable[[State], State],
-    first: State,
-    count: jax.Array,
-    loop: Loop,
+    init: State,
+    num_steps: jax.Array,
+    loop: TracedLoop,
 ) -> Carry:
-    """Calls ``visit(running, state, carry)`` on the state before each of ``count`` steps.
+    """Calls ``visit(is_running, state, carry)`` on the state before each step, last step first.
 
-    Under ``vmap`` or ``shard_map`` all lanes follow the longest one's schedule. A lane
-    that has ended sees its last state again, with ``running`` false.
+    Under ``vmap`` or ``shard_map``, every example follows the schedule of the longest. One that
+    has already finished sees its last state again, with ``is_running`` false.
     """
-    while_loop, checkpoints = loop.run, loop.checkpoints
+    while_loop, checkpoints = loop.differentiable_while, loop.checkpoints
 
     def advance(position_and_state: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         position, state = position_and_state
-        return position + 1, kept_if(position + 1 < count, step(state), state)
+        return position + 1, select_state(position + 1 < num_steps, step(state), state)
 
-    def add_checkpoint(end: jax.Array, stack: Any) -> Any:
+    def push_checkpoint(end: jax.Array, stack: Stack) -> Stack:
         top, positions, states = stack
-        goal = positions[top] + next_stride(end - positions[top], checkpoints - top, checkpoints)
+        goal = positions[top] + _next_stride(end - positions[top], checkpoints - top, checkpoints)
         start = positions[top], [_read(saved, top) for saved in states]
-        _, state = while_loop(lambda at: at[0] < goal, advance, start)
-        states = [_written(saved, top + 1, x) for saved, x in zip(states, state, strict=True)]
-        return top + 1, _written(positions, top + 1, goal), states
+        _, state = while_loop(lambda current: current[0] < goal, advance, start)
+        states = [_write(saved, top + 1, x) for saved, x in zip(states, state, strict=True)]
+        return top + 1, _write(positions, top + 1, goal), states
 
-    def reverse_one_step(progress: Any) -> Any:
+    def reverse_one_step(
+        progress: tuple[jax.Array, Stack, Carry],
+    ) -> tuple[jax.Array, Stack, Carry]:
         end, stack, carry = progress
         top, positions, states = while_loop(
-            lambda stack: stack[1][stack[0]] < end - 1,
-            lambda stack: add_checkpoint(end, stack),
+            lambda stack: _top_position(stack) < end - 1,
+            lambda stack: push_checkpoint(end, stack),
             stack,
         )
-        carry = visit(end <= count, [_read(saved, top) for saved in states], carry)
+        carry = visit(end <= num_steps, [_read(saved, top) for saved in states], carry)
         return end - 1, (top - 1, positions, states), carry
 
-    # One more place holds the state that is being visited.
-    states = [lax.broadcast(x, [checkpoints + 1]) for x in first]
+    # One extra slot holds the state that is being visited.
+    states = [lax.broadcast(x, [checkpoints + 1]) for x in init]
     stack = jnp.int32(0), jnp.zeros(checkpoints + 1, "int32"), states
-    progress = _longest(count), stack, carry
-    return while_loop(lambda progress: progress[0] > 0, reverse_one_step, progress)[2]
+    progress = _max_over_examples(num_steps), stack, carry
+    _, _, carry = while_loop(lambda progress: progress[0] > 0, reverse_one_step, progress)
+    return carry
 
 
-def kept_if(keep: jax.Array, new: State, old: State) -> State:
-    """``new`` in the lanes where ``keep`` holds. A value that lanes share is always new."""
-    return [
-        lax.select(*match_vma([keep, a, b])) if varying_axes(keep) <= varying_axes(a) else a
-        for a, b in zip(new, old, strict=True)
-    ]
+def _top_position(stack: Stack) -> jax.Array:
+    top, positions, _ = stack
+    return positions[top]
 
 
-def _read(saved: jax.Array, place: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(saved, place, keepdims=False, allow_negative_indices=False)
+def _read(saved: jax.Array, slot: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(saved, slot, keepdims=False, allow_negative_indices=False)
 
 
-def _written(saved: jax.Array, place: jax.Array, x: jax.Array) -> jax.Array:
-    return dynamic_update_slice(saved, x[None], [place, *[jnp.int32(0)] * x.ndim])
+def _write(saved: jax.Array, slot: jax.Array, x: jax.Array) -> jax.Array:
+    return dynamic_update_slice(saved, x[None], [slot, *[jnp.int32(0)] * x.ndim])
 
 
-def _longest(count: jax.Array) -> jax.Array:
-    most, mesh_axes = _most_under_vmap(count), tuple(varying_axes(count))
-    return lax.pmax(most, mesh_axes) if mesh_axes else most
-
-
-@jax.custom_batching.custom_vmap
-def _most_under_vmap(count: jax.Array) -> jax.Array:
-    return count
-
-
-@_most_under_vmap.def_vmap
-def _most_of_lanes(_size: int, _batched: Any, counts: jax.Array) -> tuple[jax.Array, bool]:
-    return _most_under_vmap(counts.max(initial=0)), False
-
-
-_MOST_STEPS = 2**31 - 1
-
-
-def next_stride(steps: jax.Array, free: jax.Array, checkpoints: int) -> jax.Array:
-    """How far to advance from the last checkpoint before the next one.
+def _next_stride(steps: jax.Array, free: jax.Array, checkpoints: int) -> jax.Array:
+    """Returns how far to advance from the top checkpoint before saving the next one.
 
     Args:
-        steps: How many steps after the last checkpoint are still to be reversed. At least 2.
-        free: How many checkpoints are left for them, counting the last.
+        steps: How many steps after the top checkpoint are still to be reversed. At least 2.
+        free: How many checkpoints are left for them, counting the top one.
         checkpoints: How many there are in all.
     """
-    reach = jnp.asarray(_reach(checkpoints))
-    repeats = (reach[free] < steps).sum(dtype="int32")
-    at_least = jnp.where(repeats < 2, 1, reach[free, repeats - 2])
-    return jnp.maximum(at_least, steps - reach[free - 1, repeats])
+    reversible = jnp.asarray(_count_reversible_steps(checkpoints))
+    repeats = (reversible[free] < steps).sum(dtype="int32")
+    at_least = jnp.where(repeats < 2, 1, reversible[free, repeats - 2])
+    return jnp.maximum(at_least, steps - reversible[free - 1, repeats])
 
 
 @cache
-def _reach(checkpoints: int) -> np.ndarray:
-    """``[s, r]``: how many steps can be reversed."""
-    repeats = next(r for r in itertools.count() if math.comb(checkpoints + r, r) >= _MOST_STEPS)
+def _count_reversible_steps(checkpoints: int) -> np.ndarray:
+    """Tabulates how many steps ``s`` checkpoints can reverse with at most ``r`` reruns of each."""
+    repeats = next(r for r in itertools.count() if math.comb(checkpoints + r, r) >= _MAX_STEPS)
     table = [
-        [min(math.comb(s + r, r), _MOST_STEPS) for r in range(repeats + 1)]
+        [min(math.comb(s + r, r), _MAX_STEPS) for r in range(repeats + 1)]
         for s in range(checkpoints + 1)
     ]
     return np.array(table, np.int32)
+
+
+def _max_over_examples(count: jax.Array) -> jax.Array:
+    """Returns the maximum of ``count`` over every enclosing ``vmap`` and ``shard_map``."""
+    largest, mesh_axes = _max_over_vmap(count), tuple(varying_axes(count))
+    return lax.pmax(largest, mesh_axes) if mesh_axes else largest
+
+
+@jax.custom_batching.custom_vmap
+def _max_over_vmap(count: jax.Array) -> jax.Array:
+    return count
+
+
+@_max_over_vmap.def_vmap
+def _max_over_vmap_rule(
+    _axis_size: int, _in_batched: Sequence[bool], counts: jax.Array
+) -> tuple[jax.Array, bool]:
+    return _max_over_vmap(counts.max(initial=0)), False

@@ -1,24 +1,38 @@
-"""A loop once lax has traced it."""
+"""A ``while`` primitive's parameters, with methods that run its condition and its body."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-State = list[jax.Array]
+from flax_xla_ops._core.manual_axes import match_vma, varying_axes
+from flax_xla_ops._core.types import PyTree
+
+T = TypeVar("T")
+
+State: TypeAlias = list[jax.Array]
+"""The flattened values that a loop carries from step to step."""
 
 
 @dataclass(frozen=True)
-class Loop:
-    """lax's loop. Its operands are what the two functions close over, then the state."""
+class TracedLoop:
+    """A loop that lax has traced.
 
-    while_loop: Callable[..., Any]
-    """Runs the loops of its derivatives, so that they can be differentiated in turn."""
+    Its operands are the condition's constants, then the body's constants, then the state.
+
+    Attributes:
+        while_loop: ``ops.while_loop``. The derivatives run their own loops with it, so that they
+            can be differentiated in turn.
+        checkpoints: How many states the backward pass keeps.
+        cond_jaxpr: As in lax's primitive, like the remaining fields.
+    """
+
+    while_loop: Callable[..., PyTree]
     checkpoints: int
     cond_jaxpr: ClosedJaxpr
     body_jaxpr: ClosedJaxpr
@@ -26,36 +40,54 @@ class Loop:
     body_nconsts: int
 
     @property
-    def closed_over(self) -> int:
-        """How many operands come before the state."""
+    def num_consts(self) -> int:
         return self.cond_nconsts + self.body_nconsts
 
-    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        a, b = self.cond_nconsts, self.closed_over
-        return list(operands[:a]), list(operands[a:b]), list(operands[b:])
+    def consts_of(self, operands: Sequence[T]) -> list[T]:
+        return list(operands[: self.num_consts])
 
-    def goes_on(self, operands: Sequence[Any], state: State) -> jax.Array:
-        return jaxpr_as_fun(self.cond_jaxpr)(*self.split(operands)[0], *state)[0]
+    def state_of(self, operands: Sequence[T]) -> list[T]:
+        return list(operands[self.num_consts :])
 
-    def step(self, operands: Sequence[Any], state: State) -> State:
-        return list(
-            map(jnp.asarray, jaxpr_as_fun(self.body_jaxpr)(*self.split(operands)[1], *state))
+    def cond(self, operands: Sequence[jax.Array], state: State) -> jax.Array:
+        """Evaluates the condition on ``state``, with the constants in ``operands``."""
+        return jaxpr_as_fun(self.cond_jaxpr)(*operands[: self.cond_nconsts], *state)[0]
+
+    def body(self, operands: Sequence[jax.Array], state: State) -> State:
+        """Takes one step from ``state``, with the constants in ``operands``."""
+        consts = operands[self.cond_nconsts : self.num_consts]
+        return [jnp.asarray(x) for x in jaxpr_as_fun(self.body_jaxpr)(*consts, *state)]
+
+    def differentiable_while(
+        self, cond: Callable[[T], jax.Array], body: Callable[[T], T], init: T
+    ) -> T:
+        """Runs another loop, with as many checkpoints as this one has."""
+        return self.while_loop(cond, body, init, checkpoints=self.checkpoints)
+
+    def run_stock(self, *operands: jax.Array) -> State:
+        cond, body = partial(self.cond, operands), partial(self.body, operands)
+        return lax.while_loop(cond, body, self.state_of(operands))
+
+    def run_counting_steps(self, operands: Sequence[jax.Array]) -> tuple[jax.Array, State]:
+        """Returns the number of steps and the final state."""
+        init = self.state_of(operands)
+        # The count must be batched and sharded as the condition is.
+        zero = self.cond(operands, init).astype("int32") * 0
+        return self.differentiable_while(
+            lambda carry: self.cond(operands, carry[1]),
+            lambda carry: (carry[0] + 1, self.body(operands, carry[1])),
+            (zero, init),
         )
 
-    @property
-    def run(self) -> Callable[..., Any]:
-        return partial(self.while_loop, checkpoints=self.checkpoints)
 
-    def stock(self, *operands: Any) -> State:
-        goes_on, step = partial(self.goes_on, operands), partial(self.step, operands)
-        return lax.while_loop(goes_on, step, self.split(operands)[2])
+def select_state(predicate: jax.Array, new: State, old: State) -> State:
+    """Returns ``new`` for the examples and shards where ``predicate`` holds, and else ``old``.
 
-    def counted(self, operands: Sequence[Any]) -> tuple[jax.Array, State]:
-        """How many steps it takes, and its last state."""
-        first = self.split(operands)[2]
-        zero = self.goes_on(operands, first).astype("int32") * 0  # placed as the condition is
-        return self.run(
-            lambda at: self.goes_on(operands, at[1]),
-            lambda at: (at[0] + 1, self.step(operands, at[1])),
-            (zero, first),
-        )
+    A value that is replicated over a mesh axis on which ``predicate`` varies is always new.
+    """
+    return [
+        lax.select(*match_vma([predicate, a, b]))
+        if varying_axes(predicate) <= varying_axes(a)
+        else a
+        for a, b in zip(new, old, strict=True)
+    ]

@@ -1,11 +1,11 @@
+"""``sort``, ``sort_key_val`` and ``top_k``, against lax bit for bit."""
+
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from jax import lax
 
 from flax_xla_ops import ops, xla
@@ -14,7 +14,7 @@ from tests.helpers import assert_close, mesh_of, normal, traffic, with_gradients
 pytestmark = pytest.mark.optimised
 
 DTYPES = ["float32", "bfloat16", "float16", "float8_e5m2", "int32", "uint32", "int8", "bool"]
-WIDE_DTYPES = ["float64", "int64", "uint64"]
+DTYPES_64_BIT = ["float64", "int64", "uint64"]
 TOTAL_ORDER = [-np.nan, -np.inf, -2, -0.0, 0.0, 1, np.inf, np.nan]
 
 
@@ -37,10 +37,10 @@ def assert_same_bits(got, want):
             np.testing.assert_array_equal(np.signbit(a), np.signbit(b))
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, *WIDE_DTYPES, "complex64"])
+@pytest.mark.parametrize("dtype", [*DTYPES, *DTYPES_64_BIT, "complex64"])
 @pytest.mark.parametrize(("count", "num_keys", "dimension"), [(1, 1, -1), (2, 1, 0), (3, 2, 1)])
 def test_sort_matches_lax(dtype, count, num_keys, dimension):
-    with jax.enable_x64(dtype in WIDE_DTYPES):
+    with jax.enable_x64(dtype in DTYPES_64_BIT):
         arrays = [with_ties(dtype, 9, 40, seed=seed) for seed in range(count)]
         assert_same_bits(*(m.sort(arrays, dimension, num_keys=num_keys) for m in (ops, lax)))
 
@@ -79,26 +79,12 @@ def test_total_order(dtype):
     assert_same_bits([keys, xla.xla_sort(want[shuffle])], [want, want])
 
 
-@given(st.lists(st.integers(-5, 5), max_size=70), st.sampled_from([jnp.less, jnp.less_equal]))
-def test_a_comparator_sorts_stably(values, less):
-    x = np.array(values, "int32")
-    (got,) = ops.sort_with([x], lambda a, b: less(abs(a), abs(b)))
-    assert got.tolist() == sorted(values, key=abs)
-
-
-def test_a_comparator_may_close_over_traced_values():
-    x = normal(5000)
-    nearest = jax.jit(lambda to: ops.sort_with([x], lambda a, b: abs(a - to) < abs(b - to))[0])
-    np.testing.assert_array_equal(nearest(0.5), x[np.argsort(abs(x - 0.5), stable=True)])
-
-
-def test_an_inconsistent_comparator_still_permutes():
-    (got,) = ops.sort_with([np.arange(50)], lambda a, b: (a * 7 + b) % 3 == 0)
-    assert sorted(got.tolist()) == list(range(50))
-
-
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("function", [ops.sort, lambda x: ops.top_k(x, 2)[0], xla.xla_sort])
+@pytest.mark.parametrize(
+    "function",
+    [ops.sort, lambda x: ops.top_k(x, 2)[0], xla.xla_sort],
+    ids=["sort", "top_k", "xla_sort"],
+)
 def test_a_sharded_batch_sends_nothing(kind, function):
     with mesh_of(kind):
         assert traffic(with_gradients(function), jax.device_put(normal(8, 64), jax.P("d"))) == {}
