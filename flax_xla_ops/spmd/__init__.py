@@ -1,4 +1,4 @@
-"""Meshes, annotations and per-shard code, alike on Auto and Explicit axes.
+"""Meshes, sharding annotations and per-shard code that work on both Auto and Explicit axes.
 
 With no mesh, the same code runs on one device.
 """

@@ -1,4 +1,4 @@
-"""``shard``: one sharding annotation for Auto and Explicit axes."""
+"""One sharding annotation for both Auto and Explicit axes."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 from flax_xla_ops._core.manual_axes import free_axes
 from flax_xla_ops._core.meshes import put_on_mesh, resolve_mesh
 from flax_xla_ops._core.specs import check_is_spec, check_spec, count_shards, filter_spec
+from flax_xla_ops._core.types import Shape
 from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 Tree = TypeVar("Tree")
@@ -21,21 +22,25 @@ Tree = TypeVar("Tree")
 
 @takes_shards
 def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
-    """Lays ``x`` out over the mesh as ``spec`` says. With no mesh it does nothing.
+    """Shards ``x`` over the mesh as ``spec`` says. With no mesh it does nothing.
 
-    The mesh is JAX's current one, else the one that ``x`` lies on. Axes that an
-    enclosing ``shard_map`` has already split are ignored.
+    It is a sharding constraint on Auto axes and a reshard on Explicit ones. The mesh is the
+    current one, or else that of ``x``. Axes that an enclosing ``shard_map`` has made manual are
+    ignored.
 
     Args:
         x: An array, or a pytree of arrays that all get the same ``spec``.
         spec: For each leading dimension, the mesh axes that split it.
-        grad_spec: The layout of the gradient that flows back through here; by default
-            ``spec``. It steers Auto axes. Along Explicit axes the layout is part of the
-            type, so a gradient always lies as its value does.
+        grad_spec: The sharding of the gradient that flows back through here. The default is
+            ``spec``. It affects only Auto axes: on Explicit axes the sharding is part of the type,
+            so a gradient is always sharded like its value.
+
+    Returns:
+        ``x``, with the same values and the new sharding.
 
     Raises:
         ValueError: If a spec names an unknown axis, is longer than an array's rank, or
-            splits a dimension unevenly, for which JAX would silently replicate it.
+            splits a dimension unevenly, which JAX would silently replicate.
 
     Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
@@ -43,39 +48,40 @@ def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
         >>> x.addressable_shards[0].data.shape
         (2, 3)
     """
-    named = {"spec": spec} if grad_spec is None else {"spec": spec, "grad_spec": grad_spec}
-    for name, given in named.items():
-        check_is_spec(name, given)
+    specs = {"spec": spec} if grad_spec is None else {"spec": spec, "grad_spec": grad_spec}
+    for name, value in specs.items():
+        check_is_spec(name, value)
 
-    def annotate(leaf: Any) -> Any:
+    def shard_leaf(leaf: jax.Array) -> jax.Array:
         mesh = resolve_mesh(leaf)
         if mesh.empty:
             return leaf
-        for name, given in named.items():
-            _check(name, given, jnp.shape(leaf), mesh)
-        return _place(put_on_mesh(leaf), spec, spec if grad_spec is None else grad_spec, mesh)
+        for name, value in specs.items():
+            _check_even_split(name, value, jnp.shape(leaf), mesh)
+        return _annotate(put_on_mesh(leaf), spec, spec if grad_spec is None else grad_spec, mesh)
 
-    return jax.tree.map(annotate, x)
+    return jax.tree.map(shard_leaf, x)
 
 
-def _check(name: str, spec: jax.P, shape: tuple[int, ...], mesh: AbstractMesh) -> None:
+def _check_even_split(name: str, spec: jax.P, shape: Shape, mesh: AbstractMesh) -> None:
     check_spec(name, spec, shape, mesh)
     for dim, entry in enumerate(filter_spec(spec, free_axes(mesh))):
-        if shape[dim] % (ways := count_shards(mesh, entry)) != 0:
+        if shape[dim] % (num_shards := count_shards(mesh, entry)) != 0:
             raise ValueError(
                 f"{name} is {spec}, which splits dimension {dim} of shape {shape} over "
-                f"{ways} devices. Pad that uneven dimension to a multiple of {ways}."
+                f"{num_shards} devices. Pad that uneven dimension to a multiple of {num_shards}."
             )
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def _place(x: jax.Array, spec: jax.P, grad_spec: jax.P, mesh: AbstractMesh) -> jax.Array:
+def _annotate(x: jax.Array, spec: jax.P, grad_spec: jax.P, mesh: AbstractMesh) -> jax.Array:
+    """Reshards ``x`` over the Explicit axes, and constrains it over the Auto axes."""
     if mesh.explicit_axes:
         entries = zip(
             filter_spec(spec, mesh.explicit_axes), jax.typeof(x).sharding.spec, strict=False
         )
-        settled = jax.P(*(now if new is jax.P.UNCONSTRAINED else new for new, now in entries))
-        x = jax.reshard(x, jax.NamedSharding(mesh, settled))
+        target = jax.P(*(old if new is jax.P.UNCONSTRAINED else new for new, old in entries))
+        x = jax.reshard(x, jax.NamedSharding(mesh, target))
     if not mesh.auto_axes:
         return x
     value, gradient = (
@@ -90,27 +96,37 @@ def _constrain(x: jax.Array, *, value: jax.NamedSharding, gradient: jax.NamedSha
     return lax.with_sharding_constraint(x, value)
 
 
-def _constrain_cotangent(cotangent: Any, _: Any, *, value: Any, gradient: Any) -> list[jax.Array]:
+def _constrain_transpose(
+    cotangent: jax.Array,
+    _: ad.UndefinedPrimal,
+    *,
+    value: jax.NamedSharding,
+    gradient: jax.NamedSharding,
+) -> list[jax.Array]:
     return [_constrain_p.bind(cotangent, value=gradient, gradient=value)]
 
 
-def _constrain_mapped(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **shardings: jax.NamedSharding
+def _constrain_batch(
+    axis_data: Any,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    **shardings: jax.NamedSharding,
 ) -> tuple[jax.Array, int | None]:
     (x,), (dim,) = operands, dims
     if dim is None:
         return _constrain_p.bind(x, **shardings), None
-    leading = axis.spmd_name or jax.P.UNCONSTRAINED
-    longer = {k: s.update(spec=jax.P(leading, *s.spec)) for k, s in shardings.items()}
-    return _constrain_p.bind(jnp.moveaxis(x, dim, 0), **longer), 0
+    leading = axis_data.spmd_name or jax.P.UNCONSTRAINED
+    batched = {name: s.update(spec=jax.P(leading, *s.spec)) for name, s in shardings.items()}
+    return _constrain_p.bind(jnp.moveaxis(x, dim, 0), **batched), 0
 
 
-# A constraint whose transpose is another one. Being linear, it keeps forward mode.
+# A sharding constraint whose transpose constrains to another sharding. It is a linear primitive
+# because a custom_vjp would not support forward mode.
 _constrain_p = Primitive("shard")
 _constrain_p.def_impl(_constrain)
 _constrain_p.def_abstract_eval(
     lambda x, value, gradient: x.update(sharding=x.sharding.update(mesh=value.mesh))
 )
-ad.deflinear2(_constrain_p, _constrain_cotangent)
-batching.fancy_primitive_batchers[_constrain_p] = _constrain_mapped
+ad.deflinear2(_constrain_p, _constrain_transpose)
+batching.fancy_primitive_batchers[_constrain_p] = _constrain_batch
 mlir.register_lowering(_constrain_p, mlir.lower_fun(_constrain, multiple_results=False))

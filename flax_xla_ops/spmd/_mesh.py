@@ -1,34 +1,42 @@
-"""``make_mesh``."""
+"""Builds a device mesh from named axis sizes."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+from flax_xla_ops._core.types import Shape
+
 
 def make_mesh(
     *,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     axis_types: AxisType | Sequence[AxisType] = AxisType.Auto,
     **sizes: int,
 ) -> Mesh:
     """Arranges devices along named axes. Enter the mesh with ``jax.set_mesh``.
 
     Args:
-        devices: The devices to use. The default is every process's. A mesh that needs
-            only a half, a third and so on of them takes the first ones.
-        axis_types: One type for all axes, or one for each.
-        **sizes: Each axis's size, outermost first. One may be -1, for the rest.
+        devices: The devices to use. The default is those of all processes. A smaller mesh, whose
+            size must divide their number, takes the first ones.
+        axis_types: One type for all axes, or one for each. The default is Auto, unlike
+            ``jax.make_mesh``'s.
+        **sizes: The size of each axis, outermost first. One may be -1, for the remaining devices.
+
+    Returns:
+        A ``jax.sharding.Mesh``.
+
+    Raises:
+        ValueError: If the product of the sizes does not divide the number of devices.
 
     Examples:
         >>> dict(spmd.make_mesh(data=-1, model=2, devices=jax.devices()[:4]).shape)
         {'data': 2, 'model': 2}
     """
     devices = jax.devices() if devices is None else list(np.ravel(devices))
-    shape = _shape(sizes, len(devices))
+    shape = _resolve_sizes(sizes, len(devices))
     types = tuple(axis_types) if isinstance(axis_types, Sequence) else (axis_types,) * len(shape)
     if len(types) != len(shape) or not all(isinstance(kind, AxisType) for kind in types):
         raise ValueError(
@@ -39,11 +47,12 @@ def make_mesh(
 
 
 def format_mesh(sizes: Mapping[str, int]) -> str:
-    """A mesh as the command line spells it."""
+    """Formats axis sizes as the command line takes them, such as ``data=4,model=2``."""
     return ",".join(f"{name}={size!r}" for name, size in sizes.items())
 
 
-def _shape(sizes: dict[str, int], available: int) -> tuple[int, ...]:
+def _resolve_sizes(sizes: dict[str, int], available: int) -> Shape:
+    """Checks the sizes against the number of devices, and infers a size of -1."""
     if not sizes:
         raise ValueError("The mesh has no axes. Name at least one, as in make_mesh(data=-1).")
     mesh = format_mesh(sizes)
@@ -53,10 +62,10 @@ def _shape(sizes: dict[str, int], available: int) -> tuple[int, ...]:
                 f"Mesh axis {name} has size {size!r}. Pass a positive integer, "
                 "or -1 for the rest of the devices."
             )
-    open_axes = sum(size == -1 for size in sizes.values())
+    num_inferred = sum(size == -1 for size in sizes.values())
     fixed = abs(math.prod(sizes.values()))
-    if open_axes > 1:
-        raise ValueError(f"The mesh {mesh} has {open_axes} sizes of -1. Leave at most one open.")
+    if num_inferred > 1:
+        raise ValueError(f"The mesh {mesh} has {num_inferred} sizes of -1. Pass at most one.")
     if fixed > available:
         raise ValueError(
             f"The mesh {mesh} needs {fixed} devices, but JAX has {available}. Use a smaller "

@@ -1,4 +1,4 @@
-"""``pipeline``."""
+"""Pipeline parallelism over a stack of identical layers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,31 +14,43 @@ from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.microbatches import merge_microbatches, split_microbatches
 from flax_xla_ops._core.pytrees import has_same_leaves
 from flax_xla_ops._core.specs import check_mesh_axes, count_shards
-from flax_xla_ops._core.types import AxisNames
+from flax_xla_ops._core.types import AxisNames, PyTree
 from flax_xla_ops.spmd._collectives.collectives import all_reduce, permute_devices
 from flax_xla_ops.spmd._shards.conversions import full_to_shard, shard_to_full
 from flax_xla_ops.spmd._shards.per_shard import per_shard
 
-Layer = Callable[[Any, Any], Any]
-Axes = tuple[str, ...]
+LayerFn = Callable[[PyTree, PyTree], PyTree]
 
 
 def pipeline(
-    layer_fn: Layer, stacked_params: Any, x: Any, *, axis_name: AxisNames, microbatches: int
-) -> Any:
-    """Applies ``layer_fn(params[i], h)`` for each ``i``, with the layers spread over devices.
+    layer_fn: LayerFn,
+    stacked_params: PyTree,
+    x: PyTree,
+    *,
+    axis_name: AxisNames,
+    microbatches: int,
+) -> PyTree:
+    """Applies ``h = layer_fn(params[i], h)`` for each ``i``, with the layers spread over devices.
 
-    Each device along ``axis_name`` is a stage, and holds an equal run of the layers. Microbatches
-    pass from stage to stage, so all stages work at once. XLA goes on partitioning over the other
-    mesh axes. With no mesh it is a ``scan``.
+    Each device along ``axis_name`` is a stage, and holds an equal number of consecutive layers.
+    Microbatches pass from stage to stage, so all stages work at once. XLA still partitions over
+    the other mesh axes. With no mesh it is a ``scan``.
 
     Args:
-        layer_fn: Returns ``h`` with its shape and dtype. It must treat examples separately.
-        stacked_params: A pytree whose leading dimension counts the layers.
-        x: An array or a pytree, whose leading dimension is the batch.
+        layer_fn: Takes one layer's parameters and ``h``, and returns the next ``h``, with the same
+            shape and dtype. It must be pure, and treat examples independently.
+        stacked_params: A pytree whose leading dimension indexes the layers.
+        x: The first ``h``: an array or a pytree, whose leading dimension is the batch.
         axis_name: The mesh axes of the stages.
-        microbatches: How many parts the batch is cut into. Each stage idles for
-            ``stages - 1`` of ``microbatches + stages - 1`` turns.
+        microbatches: How many microbatches the batch is divided into. Each stage is idle for
+            ``stages - 1`` of ``microbatches + stages - 1`` steps.
+
+    Returns:
+        The last layer's output, with the structure, shapes and dtypes of ``x``.
+
+    Raises:
+        ValueError: If ``microbatches`` does not divide the batch, the number of stages does not
+            divide the number of layers, or ``layer_fn`` updates state or changes the type of ``h``.
 
     Examples:
         >>> with jax.set_mesh(spmd.make_mesh(stage=2)):
@@ -47,7 +59,7 @@ def pipeline(
         [  0 210 420 630]
     """
     stacked_params, x = jax.tree.map(jnp.asarray, (stacked_params, x))
-    layers, batch = _leading("stacked_params", stacked_params), _leading("x", x)
+    layers, batch = _get_leading_size("stacked_params", stacked_params), _get_leading_size("x", x)
     if batch % parse_int("microbatches", microbatches):
         raise ValueError(
             f"microbatches is {microbatches}, which does not divide the batch of {batch}. "
@@ -57,7 +69,7 @@ def pipeline(
     if not mesh.empty:
         check_mesh_axes("axis_name", axis_name, axes, mesh)
     if mesh.empty or (stages := count_shards(mesh, axes)) == 1:
-        return _in_turn(partial(_checked, layer_fn), stacked_params, x)
+        return _scan_layers(partial(_apply_and_check, layer_fn), stacked_params, x)
     if layers % stages:
         raise ValueError(
             f"stacked_params holds {layers} layers, which {stages} stages cannot share evenly. "
@@ -65,25 +77,70 @@ def pipeline(
         )
     with jax.sharding.use_abstract_mesh(mesh):
         params = full_to_shard(stacked_params, jax.P(axes), axis_names=axes)
-        run = per_shard(partial(_stage, layer_fn, axes, microbatches), axis_names=axes)
+        run = per_shard(partial(_run_stage, layer_fn, axes, microbatches), axis_names=axes)
         return shard_to_full(run(params, x), jax.P())
 
 
-def _leading(name: str, tree: Any) -> int:
-    shapes = [leaf.shape for leaf in jax.tree.leaves(tree)]
-    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-        raise ValueError(f"{name} has shapes {shapes}. Give its arrays one leading dimension.")
-    return shapes[0][0]
+def _run_stage(
+    layer_fn: LayerFn, axes: tuple[str, ...], microbatches: int, params: PyTree, x: PyTree
+) -> PyTree:
+    """Runs one device's part of the schedule, and returns the last stage's output on all."""
+    stages, stage = axis_size(axes), axis_index(axes)
+    steps = microbatches + stages - 1
+    inputs = jax.tree.map(lambda a: match_vma([split_microbatches(a, microbatches), stage])[0], x)
+
+    def select_input(step: int | jax.Array, received: PyTree) -> PyTree:
+        microbatch = jax.tree.map(lambda a: a[jnp.minimum(step, microbatches - 1)], inputs)
+        return _tree_where(stage == 0, microbatch, received)
+
+    def send_to_next_stage(y: PyTree) -> PyTree:
+        pairs = [(i - 1, i) for i in range(1, stages)]
+        return jax.tree.map(lambda a: permute_devices(a, axes, pairs), y)
+
+    idle_input = lax.stop_gradient(jax.tree.map(lambda a: a[0], inputs))
+    first_layer = jax.tree.map(lambda a: a[0], params)
+    traced = jax.make_jaxpr(partial(_apply_and_check, layer_fn))(first_layer, idle_input)
+    # JAX 0.10 cannot transpose a loop over a value that still has its type from outside the
+    # shard_map. Multiplying by one gives it the type that it has inside.
+    consts = [c * jnp.ones((), c.dtype) if _is_inexact_tracer(c) else c for c in traced.consts]
+
+    def apply_layer(layer: PyTree, h: PyTree) -> PyTree:
+        y = jax.core.eval_jaxpr(traced.jaxpr, consts, *jax.tree.leaves((layer, h)))
+        return jax.tree.unflatten(jax.tree.structure(h), y)
+
+    apply_stage = partial(_scan_layers, apply_layer)
+    if any(map(_is_inexact_tracer, consts)):
+        # The gradients of closed-over values cannot be masked. To keep them finite, an idle
+        # stage reruns its real first input, which this loop carries to it.
+        def warm_up(_: jax.Array, h: PyTree) -> PyTree:
+            return lax.stop_gradient(select_input(0, send_to_next_stage(apply_stage(params, h))))
+
+        idle_input = lax.fori_loop(0, stages - 1, warm_up, idle_input)
+
+    def run_step(received: PyTree, step: jax.Array) -> tuple[PyTree, PyTree]:
+        active = (step >= stage) & (step < stage + microbatches)
+        h = _tree_where(active, select_input(step, received), idle_input)
+        y = apply_stage(jax.tree.map(partial(_stop_gradient_unless, active), params), h)
+        return send_to_next_stage(y), y
+
+    _, outputs = lax.scan(run_step, idle_input, jnp.arange(steps))
+
+    def broadcast_from_last_stage(ys: jax.Array) -> jax.Array:
+        kept = _tree_where(stage == stages - 1, ys[stages - 1 :], jnp.zeros_like(ys[stages - 1 :]))
+        return merge_microbatches(all_reduce(kept, axes).astype(ys.dtype))
+
+    return jax.tree.map(broadcast_from_last_stage, outputs)
 
 
-def _in_turn(layer_fn: Layer, params: Any, h: Any) -> Any:
+def _scan_layers(layer_fn: LayerFn, params: PyTree, h: PyTree) -> PyTree:
     return lax.scan(lambda h, layer: (layer_fn(layer, h), None), h, params)[0]
 
 
-def _checked(layer_fn: Layer, layer: Any, h: Any) -> Any:
-    given = jax.tree.leaves(layer)
+def _apply_and_check(layer_fn: LayerFn, layer: PyTree, h: PyTree) -> PyTree:
+    """Returns ``layer_fn(layer, h)``, or raises if it updates ``layer`` or changes ``h``'s type."""
+    leaves = jax.tree.leaves(layer)
     y = layer_fn(layer, h)
-    if not has_same_leaves(layer, given):
+    if not has_same_leaves(layer, leaves):
         raise ValueError(
             "layer_fn updated the state of its layer, which would be lost. Keep it pure: use "
             "running statistics, and pass random keys in stacked_params or x."
@@ -94,72 +151,37 @@ def _checked(layer_fn: Layer, layer: Any, h: Any) -> Any:
     return y
 
 
-def _stage(layer_fn: Layer, axes: Axes, microbatches: int, params: Any, x: Any) -> Any:
-    stages, stage = axis_size(axes), axis_index(axes)
-    turns = microbatches + stages - 1
-    feed = jax.tree.map(lambda a: match_vma([split_microbatches(a, microbatches), stage])[0], x)
-
-    def taken(turn: Any, handed: Any) -> Any:
-        fed = jax.tree.map(lambda a: a[jnp.minimum(turn, microbatches - 1)], feed)
-        return _where(stage == 0, fed, handed)
-
-    def hand_on(y: Any) -> Any:
-        return jax.tree.map(
-            lambda a: permute_devices(a, axes, [(i - 1, i) for i in range(1, stages)]), y
-        )
-
-    spare = lax.stop_gradient(jax.tree.map(lambda a: a[0], feed))
-    traced = jax.make_jaxpr(partial(_checked, layer_fn))(
-        jax.tree.map(lambda a: a[0], params), spare
-    )
-    # JAX 0.10 cannot transpose a loop over a value that still has its type from outside.
-    closed = [c * jnp.ones((), c.dtype) if _is_traced_float(c) else c for c in traced.consts]
-
-    def apply(layer: Any, h: Any) -> Any:
-        y = jax.core.eval_jaxpr(traced.jaxpr, closed, *jax.tree.leaves((layer, h)))
-        return jax.tree.unflatten(jax.tree.structure(h), y)
-
-    run = partial(_in_turn, apply)
-    if any(map(_is_traced_float, closed)):
-        # Their gradients cannot be masked, so an idle stage reruns its real first input.
-        def prime(_: Any, h: Any) -> Any:
-            return lax.stop_gradient(taken(0, hand_on(run(params, h))))
-
-        spare = lax.fori_loop(0, stages - 1, prime, spare)
-
-    def take_turn(handed: Any, turn: jax.Array) -> tuple[Any, Any]:
-        busy = (turn >= stage) & (turn < stage + microbatches)
-        h = _where(busy, taken(turn, handed), spare)
-        y = run(jax.tree.map(partial(_moving_only_if, busy), params), h)
-        return hand_on(y), y
-
-    _, made = lax.scan(take_turn, spare, jnp.arange(turns))
-
-    def from_last_stage(ys: jax.Array) -> jax.Array:
-        kept = _where(stage == stages - 1, ys[stages - 1 :], jnp.zeros_like(ys[stages - 1 :]))
-        return merge_microbatches(all_reduce(kept, axes).astype(ys.dtype))
-
-    return jax.tree.map(from_last_stage, made)
+def _get_leading_size(name: str, tree: PyTree) -> int:
+    shapes = [leaf.shape for leaf in jax.tree.leaves(tree)]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise ValueError(f"{name} has shapes {shapes}. Give its arrays one leading dimension.")
+    return shapes[0][0]
 
 
-def _where(condition: jax.Array, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(partial(jnp.where, condition), chosen, other)
+def _tree_where(condition: jax.Array, on_true: PyTree, on_false: PyTree) -> PyTree:
+    return jax.tree.map(partial(jnp.where, condition), on_true, on_false)
 
 
-def _is_traced_float(x: Any) -> bool:
+def _is_inexact_tracer(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _moving_only_if(busy: jax.Array, x: jax.Array) -> jax.Array:
-    return _masking_tangent(busy, x) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+def _stop_gradient_unless(active: jax.Array, x: jax.Array) -> jax.Array:
+    return _mask_tangent(active, x) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 
 @jax.custom_jvp
-def _masking_tangent(busy: jax.Array, x: jax.Array) -> jax.Array:
-    """An idle stage's zero cotangent times its NaN is NaN, but a selection drops that."""
+def _mask_tangent(active: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns ``x``, with a zero tangent unless ``active``.
+
+    An idle stage may compute NaN, and its zero cotangent times NaN is NaN. A select drops that.
+    """
     return x
 
 
-@_masking_tangent.defjvp
-def _masking_tangent_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return primals[1], jnp.where(primals[0], tangents[1], 0)
+@_mask_tangent.defjvp
+def _mask_tangent_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (active, x), (_, tangent) = primals, tangents
+    return x, jnp.where(active, tangent, 0)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,16 @@ from jax.experimental import io_callback
 from flax_xla_ops._core.manual_axes import axis_index, match_vma
 from flax_xla_ops.spmd._annotations import shard
 from flax_xla_ops.spmd._shards.per_shard import per_shard, takes_shards
+from flax_xla_ops.spmd._shards.shards import Shards
 
-_WHOLE = -1
-"""In place of a replica id, for code that is not per shard."""
-_boxes: defaultdict[tuple[str, int], deque[np.ndarray]] = defaultdict(deque)
+_Outcomes = SimpleQueue[np.ndarray | Exception]
+
+_NOT_PER_SHARD = -1
+"""The owner of a mailbox outside per-shard code. Inside it, the owner is a replica id."""
+
+_mailboxes: defaultdict[tuple[str, int], deque[np.ndarray]] = defaultdict(deque)
+"""The arrays that wait to be received, by name and owner."""
+
 _sent_per_shard: set[str] = set()
 _arrival = threading.Condition()
 _timeout = jax.make_user_context(10.0)
@@ -28,7 +33,23 @@ _timeout = jax.make_user_context(10.0)
 
 @contextmanager
 def receive_timeout(seconds: float) -> Iterator[None]:
-    """Sets how long a receive from the host mailbox waits. The default is 10 seconds."""
+    """Sets how long ``xla_recv`` and ``xla_recv_from_host`` wait for the host mailbox.
+
+    Args:
+        seconds: The time after which a receive raises. Outside this context it is 10 seconds.
+
+    Yields:
+        Nothing. The timeout applies to receives that are called or traced in the ``with`` block.
+
+    Raises:
+        ValueError: If ``seconds`` is negative or not finite.
+
+    Examples:
+        >>> with spmd.receive_timeout(0.01):
+        ...     xla_recv("int32", "unsent", [1])  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        TimeoutError: The receive of 'unsent' timed out after 0.01 s with no sender...
+    """
     if not 0 <= seconds <= threading.TIMEOUT_MAX:
         raise ValueError(f"seconds is {seconds!r}. Pass a finite number that is not negative.")
     with _timeout(float(seconds)):
@@ -37,18 +58,19 @@ def receive_timeout(seconds: float) -> Iterator[None]:
 
 @takes_shards
 def post(x: jax.Array, name: str) -> None:
-    """Leaves ``x`` in the mailbox ``name``. In per-shard code each device has its own."""
+    """Appends ``x`` to the mailbox ``name``. In per-shard code each device has its own."""
     if jax.sharding.get_abstract_mesh().manual_axes:
         _sent_per_shard.add(name)
     # On JAX 0.10 a callback is given only the first shard of a split array.
-    whole = shard(lax.stop_gradient(x), jax.P())
-    io_callback(partial(_put, name), None, _owner(), whole, ordered=True)
+    replicated = shard(lax.stop_gradient(x), jax.P())
+    io_callback(partial(_put, name), None, _get_owner(), replicated, ordered=True)
 
 
-def fetch(name: str, kind: jax.ShapeDtypeStruct) -> jax.Array:
-    """Waits for the oldest array in the mailbox ``name``."""
-    take, owner = partial(_take, name, kind, _timeout.value), _owner()
-    if not isinstance(owner, jax.core.Tracer):  # so that errors keep their type
+def fetch(name: str, expected: jax.ShapeDtypeStruct) -> jax.Array:
+    """Removes and returns the oldest array in the mailbox ``name``, waiting if it is empty."""
+    take, owner = partial(_take, name, expected, _timeout.value), _get_owner()
+    if not isinstance(owner, jax.core.Tracer):
+        # A callback would wrap any error in JAX's own exception type.
         jax.effects_barrier()
         return jnp.asarray(take(owner))
     mesh = jax.sharding.get_abstract_mesh()
@@ -58,58 +80,69 @@ def fetch(name: str, kind: jax.ShapeDtypeStruct) -> jax.Array:
             "xla_send first and both under spmd.route."
         )
     if mesh.empty or mesh.manual_axes:
-        return match_vma([io_callback(take, kind, owner, ordered=True), owner])[0]
+        return match_vma([io_callback(take, expected, owner, ordered=True), owner])[0]
     if jax.process_count() > 1:
         raise NotImplementedError(
-            f"The mailbox {name!r} is one process's, but this run has several. Use spmd.route."
+            f"The mailbox {name!r} belongs to one process, but this run has several. "
+            "Use spmd.route."
         )
-    # Were one device to fail alone, the others would wait for it until XLA aborts the process.
-    queues: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(mesh.size)]
-    relay = partial(_relayed, take, queues)
-    receive = per_shard(lambda: io_callback(relay, kind, axis_index(mesh.axis_names), ordered=True))
+    # All devices must fail together, or the others would wait until XLA aborts the process.
+    queues: list[_Outcomes] = [SimpleQueue() for _ in range(mesh.size)]
+    callback = partial(_take_and_broadcast, take, queues)
+    receive = per_shard(
+        lambda: io_callback(callback, expected, axis_index(mesh.axis_names), ordered=True)
+    )
     return receive().stacked
 
 
-def check_received(name: str, sent: Any, kind: jax.ShapeDtypeStruct) -> None:
-    if (sent.shape, sent.dtype) != (kind.shape, kind.dtype):
+def check_same_type(
+    name: str, sent: np.ndarray | jax.Array | Shards, expected: jax.ShapeDtypeStruct
+) -> None:
+    """Raises unless the array sent as ``name`` has the expected shape and dtype."""
+    if (sent.shape, sent.dtype) != (expected.shape, expected.dtype):
         raise ValueError(
             f"{name!r} was sent as {sent.dtype}{list(sent.shape)}, but is received as "
-            f"{kind.dtype}{list(kind.shape)}. Give both ends one dtype and shape."
+            f"{expected.dtype}{list(expected.shape)}. Give both ends one dtype and shape."
         )
 
 
-def _owner() -> jax.Array:
+def _get_owner() -> jax.Array:
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    return axis_index(manual) if manual else lax.iota("int32", 1).sum() + _WHOLE
+    return axis_index(manual) if manual else lax.iota("int32", 1).sum() + _NOT_PER_SHARD
 
 
-def _put(name: str, owner: Any, x: Any) -> None:
+def _put(name: str, owner: jax.Array, x: jax.Array) -> None:
     with _arrival:
-        _boxes[name, int(owner)].append(np.array(x))
+        _mailboxes[name, int(owner)].append(np.array(x))
         _arrival.notify_all()
 
 
-def _take(name: str, kind: jax.ShapeDtypeStruct, seconds: float, owner: Any) -> np.ndarray:
+def _take(
+    name: str, expected: jax.ShapeDtypeStruct, seconds: float, owner: jax.Array | int
+) -> np.ndarray:
     key = (name, int(owner))
     with _arrival:
-        if not _arrival.wait_for(lambda: key in _boxes, seconds):
+        if not _arrival.wait_for(lambda: key in _mailboxes, seconds):
             raise TimeoutError(
                 f"The receive of {name!r} timed out after {seconds:g} s with no sender. Send "
                 "first, or from another thread, and from per-shard code only if that receives. "
                 "Between devices use spmd.route; to wait longer, spmd.receive_timeout."
             )
-        check_received(name, _boxes[key][0], kind)
-        oldest = _boxes[key].popleft()
-        if not _boxes[key]:
-            del _boxes[key]
+        check_same_type(name, _mailboxes[key][0], expected)
+        oldest = _mailboxes[key].popleft()
+        if not _mailboxes[key]:
+            del _mailboxes[key]
         return oldest
 
 
-def _relayed(take: Callable[[int], Any], queues: Sequence[SimpleQueue[Any]], device: Any) -> Any:
-    """The first device takes an array, and every device returns it or raises its error."""
+def _take_and_broadcast(
+    take: Callable[[int], np.ndarray], queues: Sequence[_Outcomes], device: jax.Array
+) -> np.ndarray:
+    """Takes an array on the first device. Every device returns it, or raises the same error."""
+    outcome: np.ndarray | Exception
     if int(device) == 0:
         try:
-            outcome = take(_WHOLE)
+            outcome = take(_NOT_PER_SHARD)
         except (TimeoutError, ValueError) as error:
             outcome = error
         for queue in queues:

@@ -1,10 +1,9 @@
-"""``route``: sends and receives as transfers between devices."""
+"""Turns matching sends and receives into transfers between devices."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,22 +11,24 @@ import numpy as np
 from flax_xla_ops._core.arguments import IntPairs, to_hashable
 from flax_xla_ops._core.manual_axes import axis_size, resolve_bound_axes, taken_axes, to_axis_tuple
 from flax_xla_ops._core.specs import check_mesh_axes
-from flax_xla_ops._core.types import AxisNames
+from flax_xla_ops._core.types import AxisNames, PyTree
 from flax_xla_ops.spmd._collectives import mailbox
 from flax_xla_ops.spmd._collectives.collectives import permute_devices
 from flax_xla_ops.spmd._shards.per_shard import takes_shards
-from flax_xla_ops.spmd._shards.shards import is_shards
+from flax_xla_ops.spmd._shards.shards import Shards, is_shards
 
 
 @dataclass(frozen=True)
 class _Route:
+    """An open ``route``. ``sent`` holds the transferred values that await their receive."""
+
     name: str
     axes: tuple[str, ...]
     pairs: IntPairs
-    sent: deque[Any] = field(default_factory=deque, compare=False)
+    sent: deque[jax.Array | Shards] = field(default_factory=deque, compare=False)
 
 
-# jit's cache sees this context, so a function is traced again for another route.
+# This context is part of jit's cache key, so a function is traced again for another route.
 _routes = jax.make_user_context(())
 
 
@@ -35,13 +36,20 @@ _routes = jax.make_user_context(())
 def route(name: str, axis_name: AxisNames, pairs: Sequence[tuple[int, int]]) -> Iterator[None]:
     """Makes ``xla_send`` and ``xla_recv`` of ``name`` a differentiable transfer between devices.
 
-    Both must be in one piece of per-shard code, or the send must be given ``Shards``. Every device
+    Both must be in the same per-shard function, or the send must be given ``Shards``. Every device
     runs both. With no mesh, or one device, the receive returns what was sent.
 
     Args:
         name: The ``tensor_name`` that both ops are given.
         axis_name: The mesh axes along which the devices are numbered.
-        pairs: ``(source, target)`` positions. A device that is no target receives zeros.
+        pairs: ``(source, target)`` positions. A device that is not a target receives zeros.
+
+    Yields:
+        Nothing. The route is open inside the ``with`` block.
+
+    Raises:
+        ValueError: If a device is a source twice or a target twice, or if the block ends with a
+            send that was never received.
 
     Examples:
         >>> with jax.set_mesh(spmd.make_mesh(d=4)), spmd.route("x", "d", [(0, 1), (1, 3)]):
@@ -51,37 +59,39 @@ def route(name: str, axis_name: AxisNames, pairs: Sequence[tuple[int, int]]) -> 
     """
     if not (mesh := jax.sharding.get_abstract_mesh()).empty:
         check_mesh_axes("axis_name", axis_name, to_axis_tuple(axis_name), mesh)
-    opened = _Route(name, to_axis_tuple(axis_name), _checked(pairs))
-    with _routes((opened, *_routes.value)):
+    active = _Route(name, to_axis_tuple(axis_name), _parse_pairs(pairs))
+    with _routes((active, *_routes.value)):
         yield
-    if opened.sent:
-        opened.sent.clear()
+    if active.sent:
+        active.sent.clear()
         raise ValueError(f"{name!r} was sent, but never received. Call xla_recv under its route.")
 
 
-def send(x: Any, name: str) -> None:
-    found = _route_of(name)
-    if found and (is_shards(x) or _is_per_shard()):
-        found.sent.append(_transferred(x, found))
+def send(x: PyTree, name: str) -> None:
+    """Sends ``x`` over the open route ``name`` if one applies, or else to the host mailbox."""
+    active = _find_route(name)
+    if active and (is_shards(x) or _is_per_shard()):
+        active.sent.append(_transfer(x, active))
     else:
         mailbox.post(x, name)
 
 
-def receive(name: str, kind: jax.ShapeDtypeStruct) -> Any:
-    found = _route_of(name)
-    if not found or not (found.sent or _is_per_shard()):
-        return mailbox.fetch(name, kind)
-    if not found.sent:
+def receive(name: str, expected: jax.ShapeDtypeStruct) -> PyTree:
+    """Returns the oldest value sent as ``name``, from its route or else the host mailbox."""
+    active = _find_route(name)
+    if not active or not (active.sent or _is_per_shard()):
+        return mailbox.fetch(name, expected)
+    if not active.sent:
         raise ValueError(
             f"The receive of {name!r} has no sender. Call xla_send before it, on every device, "
             "under the same route."
         )
-    mailbox.check_received(name, found.sent[0], kind)
-    return found.sent.popleft()
+    mailbox.check_same_type(name, active.sent[0], expected)
+    return active.sent.popleft()
 
 
-def _route_of(name: str) -> _Route | None:
-    return next((found for found in _routes.value if found.name == name), None)
+def _find_route(name: str) -> _Route | None:
+    return next((r for r in _routes.value if r.name == name), None)
 
 
 def _is_per_shard() -> bool:
@@ -89,10 +99,10 @@ def _is_per_shard() -> bool:
     return mesh.empty or bool(taken_axes(mesh))
 
 
-def _checked(pairs: Any) -> IntPairs:
-    table = (
-        np.array(to_hashable(list(pairs)), object).reshape(-1, 2) if np.size(pairs) % 2 == 0 else ()
-    )
+def _parse_pairs(pairs: Sequence[tuple[int, int]]) -> IntPairs:
+    table = np.empty((0, 2), object)
+    if np.size(pairs) % 2 == 0:
+        table = np.array(to_hashable(list(pairs)), object).reshape(-1, 2)
     valid = len(table) == len(pairs) and all(
         isinstance(x, int | np.integer) and x >= 0 for x in np.ravel(table)
     )
@@ -105,13 +115,13 @@ def _checked(pairs: Any) -> IntPairs:
 
 
 @takes_shards
-def _transferred(x: jax.Array, found: _Route) -> jax.Array:
-    axes = resolve_bound_axes(found.axes)
+def _transfer(x: jax.Array, active: _Route) -> jax.Array:
+    axes = resolve_bound_axes(active.axes)
     if jax.sharding.get_abstract_mesh().size <= 1:
         return x
-    if np.max(found.pairs, initial=0) >= axis_size(axes):
+    if np.max(active.pairs, initial=0) >= axis_size(axes):
         raise ValueError(
-            f"The route of {found.name!r} has pairs {found.pairs}, but only {axis_size(axes)} devices "
-            f"lie along {axes}. Number them from 0."
+            f"The route of {active.name!r} has pairs {active.pairs}, but there are only "
+            f"{axis_size(axes)} devices along {axes}. Number them from 0."
         )
-    return permute_devices(x, axes, found.pairs)
+    return permute_devices(x, axes, active.pairs)

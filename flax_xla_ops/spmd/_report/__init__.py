@@ -1,1 +1,1 @@
-"""``report``: a compiled step's traffic and memory."""
+"""Reports the communication and memory use of a compiled function."""

@@ -1,36 +1,41 @@
-"""``report``: what a compiled step sends between devices, and the memory that it needs."""
+"""Measures what a compiled function sends between devices, and the memory that it needs."""
 
-import html
 import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from flax_xla_ops._core.flat_call import FlatCall
+from flax_xla_ops._core.types import AnyMesh
 from flax_xla_ops.spmd._report import hlo
+from flax_xla_ops.spmd._report.formatting import format_html, format_text
 
-_COLUMNS = ("collective", "axes", "each", "count", "total", "source")
-_NUMERIC = ("each", "count", "total")
+_LIBRARIES = ("flax_xla_ops", "flax", "jax", "keras", "optax")
 
 
 @dataclass(frozen=True)
 class Collective:
-    """One place where devices exchange data.
+    """One place in a compiled program where devices exchange data.
 
     Attributes:
-        op: As HLO spells it, such as ``"all-reduce"``.
+        op: The HLO opcode, such as ``"all-reduce"``.
         axes: The mesh axes that it spans, in the mesh's order.
-        bytes: What one execution yields on one device.
-        count: Executions in one call, with loop trips. See ``exact``.
+        bytes: The size of one execution's result on one device.
+        count: How often it executes in one call, counting loop trips. See ``exact``.
         source: The ``file:line`` that caused it, then ``" (backward)"`` in a backward pass.
         scope: The transformations and named scopes around it.
-        unknown_trips: It is in a loop of unknown length, of which ``count`` has one trip.
-        conditional: It is in a branch, which ``count`` takes every time.
+        unknown_trips: Whether it is in a loop of unknown length, which counts as one trip.
+        conditional: Whether it is in a branch, which counts as always taken.
+
+    Examples:
+        >>> gather = spmd.Collective("all-gather", ("data",), bytes=96, count=3, source="a.py:7")
+        >>> gather.total_bytes, gather.exact
+        (288, True)
     """
 
     op: str
@@ -44,18 +49,25 @@ class Collective:
 
     @property
     def total_bytes(self) -> int:
-        """``bytes * count``."""
+        """The bytes of all its executions in one call: ``bytes * count``."""
         return self.bytes * self.count
 
     @property
     def exact(self) -> bool:
-        """Whether ``count`` holds whatever the arguments' values are."""
+        """Whether ``count`` is right for any values of the arguments."""
         return not (self.unknown_trips or self.conditional)
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on each device. ``donated`` is part of both ``arguments`` and ``outputs``."""
+    """The memory that a compiled program needs on each device, in bytes.
+
+    Attributes:
+        arguments: The size of the inputs.
+        outputs: The size of the results.
+        temporaries: The size of the intermediate buffers.
+        donated: The size of the buffers that count in both ``arguments`` and ``outputs``.
+    """
 
     arguments: int
     outputs: int
@@ -64,17 +76,25 @@ class Memory:
 
     @property
     def total(self) -> int:
-        """All of them, with donated buffers counted once."""
+        """The sum of all buffers, with donated ones counted once."""
         return self.arguments + self.outputs + self.temporaries - self.donated
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What ``report`` found. It prints as a table, and a notebook draws it.
+    """The result of ``report``. It prints as a table, and a notebook draws it with bars.
 
     Attributes:
-        collectives: Largest traffic first.
-        memory: Bytes on each device.
+        collectives: Every ``Collective``, with the largest traffic first.
+        memory: The bytes on each device, as ``arguments``, ``outputs``, ``temporaries``,
+            ``donated`` and ``total``.
+
+    Examples:
+        >>> with jax.set_mesh(spmd.make_mesh(data=4)):
+        ...     x = spmd.shard(jnp.ones((8, 3)), jax.P("data"))
+        ...     result = spmd.report(lambda x: x.sum(0), x)
+        >>> result.total_bytes, result.exact, result.memory.arguments
+        (12, True, 24)
     """
 
     collectives: list[Collective]
@@ -82,61 +102,41 @@ class Report:
 
     @property
     def total_bytes(self) -> int:
-        """What all the collectives yield on one device in one call. See ``exact``."""
+        """The bytes that all collectives produce on one device in one call. See ``exact``."""
         return sum(c.total_bytes for c in self.collectives)
 
     @property
     def exact(self) -> bool:
-        """False if a collective is in a branch, or in a loop of unknown length."""
+        """Whether no collective is in a branch or in a loop of unknown length."""
         return all(c.exact for c in self.collectives)
 
     def __repr__(self) -> str:
-        rows = [_COLUMNS, *map(_cells, self.collectives)] if self.collectives else []
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = [">" if name in _NUMERIC else "<" for name in _COLUMNS]
-        table = ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows]
-        parts = ", ".join(f"{name} {_size(size)}" for name, size in self._memory_parts())
-        memory = f"Memory per device: {_size(self.memory.total)} ({parts})"
-        return "\n".join([*table, *self._summary(), memory])
+        return format_text(self)
 
     def _repr_html_(self) -> str:
-        traffic = [(_cells(c), c.total_bytes, c.scope) for c in self.collectives]
-        parts = [*self._memory_parts(), ("total", self.memory.total)]
-        memory = [((name, _size(size)), size, "") for name, size in parts]
-        table = _html_table(_COLUMNS, traffic) if traffic else ""
-        summary = "<br>".join(map(html.escape, self._summary()))
-        return f"<div>{table}<p>{summary}</p>{_html_table(('memory', 'per device'), memory)}</div>"
-
-    def _memory_parts(self) -> list[tuple[str, int]]:
-        parts = [(name, getattr(self.memory, name)) for name in ("arguments", "outputs")]
-        parts.append(("temporaries", self.memory.temporaries))
-        return [*parts, ("less donated", self.memory.donated)] if self.memory.donated else parts
-
-    def _summary(self) -> list[str]:
-        if not self.collectives:
-            return ["No collectives."]
-        lines = [f"Traffic per device: {_marked(_size(self.total_bytes), *self.collectives)}"]
-        if any(c.unknown_trips for c in self.collectives):
-            lines.append("? A loop's trip count is unknown. One trip is counted.")
-        if any(c.conditional for c in self.collectives):
-            lines.append("<= A branch may not run. Every branch is counted.")
-        return lines
+        return format_html(self)
 
 
 def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Compiles ``fn(*args, **kwargs)`` and lists its collectives and memory. Nothing runs.
+    """Compiles ``fn(*args, **kwargs)`` and lists its collectives and memory, without running it.
 
-    The mesh is JAX's current one, else the one that the arguments lie on. The figures are
-    the compiler's: it may merge several collectives, which then share one source, and on
-    the CPU it widens narrow floats before it sends them.
+    The mesh is the current one, or else that of the arguments. The figures are the compiler's:
+    it may merge several collectives, which then share one source, and on the CPU it upcasts
+    low-precision floats before it sends them.
 
     Args:
         fn: A function or a module. One that ``jax.jit`` or ``nnx.jit`` has wrapped keeps
             its shardings, static arguments and donations.
-        *args: Pytrees, NNX modules among them, of arrays or ``jax.ShapeDtypeStruct``.
-            Other leaves are static. Updates that ``fn`` makes to a module count as
-            outputs, and never reach the caller's.
-        **kwargs: Likewise.
+        *args: Pytrees of arrays or ``jax.ShapeDtypeStruct``, including NNX modules. Other leaves
+            are static. Updates that ``fn`` makes to a module count as outputs, and never reach
+            the caller's module.
+        **kwargs: Keyword arguments for ``fn``, treated like ``args``.
+
+    Returns:
+        A ``Report``, which prints as a table.
+
+    Raises:
+        RuntimeError: If the backend does not describe its compiled programs.
 
     Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
@@ -150,81 +150,58 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         compiled = fn.lower(*args, **kwargs).compile()
     else:
         compiled = jax.jit(call.results).lower(call.arrays).compile()
-    text, sizes = compiled.as_text(), compiled.memory_analysis()
-    if text is None or sizes is None:
+    text, analysis = compiled.as_text(), compiled.memory_analysis()
+    if text is None or analysis is None:
         raise RuntimeError(
             f"The {jax.default_backend()} backend does not describe its compiled programs. "
             "Make the report on the CPU, with JAX_PLATFORMS=cpu and JAX_NUM_CPU_DEVICES."
         )
-    # A function may also bring a mesh of its own, which only the compiled program shows.
-    layouts = [getattr(x, "sharding", None) for x in call.arrays]
-    layouts += jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
-    meshes: list[Any] = [jax.sharding.get_abstract_mesh()]
-    meshes += [s.mesh for s in layouts if isinstance(s, jax.NamedSharding)]
-    axes: Any = next((m.shape for m in meshes if m.size > 1), {})
-    collectives = [_collective(found, fn) for found in hlo.transfers(text, axes, library_paths())]
+    instructions = hlo.find_collectives(
+        text, _find_mesh_shape(compiled, call.arrays), library_paths()
+    )
+    collectives = [_to_collective(instruction, fn) for instruction in instructions]
     memory = Memory(
-        arguments=sizes.argument_size_in_bytes,
-        outputs=sizes.output_size_in_bytes,
-        temporaries=sizes.temp_size_in_bytes,
-        donated=sizes.alias_size_in_bytes,
+        arguments=analysis.argument_size_in_bytes,
+        outputs=analysis.output_size_in_bytes,
+        temporaries=analysis.temp_size_in_bytes,
+        donated=analysis.alias_size_in_bytes,
     )
     return Report(sorted(collectives, key=lambda c: -c.total_bytes), memory)
 
 
-def _collective(found: hlo.Transfer, fn: Callable[..., Any]) -> Collective:
-    backward = " (backward)" if re.search(r"(?:^|[/(])transpose\(", found.scope) else ""
+def library_paths() -> tuple[str, ...]:
+    """Returns the directories that a report skips when it looks for the user's source line."""
+    packages = (sys.modules.get(name) for name in _LIBRARIES)
+    return tuple(os.path.join(path, "") for p in packages for path in getattr(p, "__path__", ()))
+
+
+def _find_mesh_shape(
+    compiled: jax.stages.Compiled, arrays: Sequence[jax.Array]
+) -> Mapping[str, int]:
+    shardings = [getattr(x, "sharding", None) for x in arrays]
+    # A function may also bring a mesh of its own, which only the compiled program shows.
+    shardings += jax.tree.leaves((compiled.input_shardings, compiled.output_shardings))
+    meshes: list[AnyMesh] = [jax.sharding.get_abstract_mesh()]
+    meshes += [s.mesh for s in shardings if isinstance(s, jax.NamedSharding)]
+    return next((mesh.shape for mesh in meshes if mesh.size > 1), {})
+
+
+def _to_collective(instruction: hlo.CollectiveInstruction, fn: Callable[..., Any]) -> Collective:
+    is_backward = re.search(r"(?:^|[/(])transpose\(", instruction.scope)
+    # XLA records no source line when it reshards an argument or an output.
+    source = instruction.source or _locate_definition(fn)
     return Collective(
-        op=found.op,
-        axes=found.axes,
-        bytes=found.bytes,
-        count=found.runs.times,
-        source=(found.source or _definition(fn)) + backward,
-        scope=found.scope,
-        unknown_trips=found.runs.unknown_trips,
-        conditional=found.runs.conditional,
+        op=instruction.op,
+        axes=instruction.axes,
+        bytes=instruction.bytes,
+        count=instruction.executions.times,
+        source=f"{source} (backward)" if is_backward else source,
+        scope=instruction.scope,
+        unknown_trips=instruction.executions.unknown_trips,
+        conditional=instruction.executions.conditional,
     )
 
 
-def _definition(fn: Callable[..., Any]) -> str:
-    """Where ``fn`` starts: XLA moves arguments and outputs without naming a line."""
+def _locate_definition(fn: Callable[..., Any]) -> str:
     code = getattr(inspect.unwrap(getattr(fn, "func", fn)), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown"
-
-
-def _cells(c: Collective) -> tuple[str, ...]:
-    count, total = _marked(str(c.count), c), _marked(_size(c.total_bytes), c)
-    axes = ",".join(map(str, c.axes)) or "-"
-    return c.op, axes, _size(c.bytes), count, total, os.path.basename(c.source)
-
-
-def _marked(figure: str, *collectives: Collective) -> str:
-    if any(c.unknown_trips for c in collectives):
-        return f"{figure}?"
-    return f"<={figure}" if any(c.conditional for c in collectives) else figure
-
-
-def _size(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size} B"
-
-
-def _html_table(columns: Sequence[str], rows: Sequence[tuple[Sequence[str], int, str]]) -> str:
-    """Each row is its cells, the length of its bar and its tooltip."""
-    longest = max(1, *(length for _, length, _ in rows))
-    lines = ["<tr>" + "".join(f"<th>{name}</th>" for name in columns) + "<th></th></tr>"]
-    for cells, length, tooltip in rows:
-        text = "".join(f"<td>{html.escape(cell)}</td>" for cell in cells)
-        style = f"width:{120 * length / longest:.0f}px;min-width:1px;height:10px;background:#4c78a8"
-        bar = f'<td><div style="{style}"></div></td>'
-        lines.append(f'<tr title="{html.escape(tooltip)}">{text}{bar}</tr>')
-    return f"<table>{''.join(lines)}</table>"
-
-
-_LIBRARIES = ("flax_xla_ops", "flax", "jax", "keras", "optax")
-
-
-def library_paths() -> tuple[str, ...]:
-    """The directories of the packages whose code is not the user's."""
-    packages = (sys.modules.get(name) for name in _LIBRARIES)
-    return tuple(os.path.join(path, "") for p in packages for path in getattr(p, "__path__", ()))

@@ -1,1 +1,1 @@
-"""``Shards``, and running per-shard code on them."""
+"""``Shards``, and the machinery that runs per-shard code on them."""

@@ -1,6 +1,6 @@
-"""``per_shard``, and the decorator that lifts ops and layers to ``Shards``."""
+"""Lifts functions of local arrays to functions of ``Shards``."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import wraps
 from typing import Any, cast
@@ -24,18 +24,22 @@ def per_shard(
     axis_names: Collection[str] | None = None,
     batch_axes: AxisNames | None = None,
 ) -> Callable[..., Any]:
-    """Makes ``f`` run on each device's local arrays, and return ``Shards``.
+    """Transforms ``f`` to run on each device's local arrays.
 
-    Arguments that are ``Shards`` arrive as the local array, other arrays arrive whole, and
-    anything else stays static. NNX modules may be arguments, or ``f`` itself: the state that they
+    Arguments that are ``Shards`` arrive as the local array, other arrays arrive replicated, and
+    anything else is static. NNX modules may be arguments, or ``f`` itself: the state that they
     update reaches the caller. With no mesh, it just calls ``f``.
 
     Args:
-        f: A function of local arrays. It may use the collectives, ours or lax's.
-        axis_names: The mesh axes that are manual in ``f``, beside those of the ``Shards``. With
-            no ``Shards``, the default is all.
+        f: A function of local arrays. It may use this package's collectives or lax's.
+        axis_names: The mesh axes that are manual in ``f``, in addition to those of the ``Shards``
+            arguments. With no ``Shards``, the default is all axes.
         batch_axes: The mesh axes that ``BatchNorm`` takes statistics over. The default is all
-            that its input varies over, but those that split its features.
+            that its input varies over, except those that split its features.
+
+    Returns:
+        A function that takes the arguments of ``f``, and returns its results with ``Shards`` in
+        place of the arrays.
 
     Examples:
         >>> with jax.set_mesh(spmd.make_mesh(model=2)):
@@ -57,31 +61,25 @@ def per_shard(
 
 
 def takes_shards(function: Function) -> Function:
-    """Lets a function of arrays, or a layer's method, take ``Shards`` too."""
+    """Decorates a function of arrays, or a layer's method, so that it also takes ``Shards``."""
 
     @wraps(function)
     def lifted(*args: Any, **kwargs: Any) -> Any:
-        # A layer is first, and holds no Shards. Walking it would slow every plain call.
+        # Skip a method's layer: it holds no Shards, and flattening it would slow every call.
         searched = args[1:] if args and callable(args[0]) else args
         if not any(map(is_shards, jax.tree.leaves((searched, kwargs), is_shards))):
             return function(*args, **kwargs)
         call = ModuleCall(function, args, kwargs)
-        call.values = [np.asarray(x) if _may_be_geometry(x) else x for x in call.values]
+        call.values = [np.asarray(x) if _is_static_candidate(x) else x for x in call.values]
         return call.run(find_common_context(call.shards))
 
     return cast(Function, lifted)
 
 
-def _may_be_geometry(x: Any) -> bool:
-    """Strides and the like must stay constants."""
-    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
-        return False
-    integers = jnp.issubdtype(x.dtype, jnp.integer) and not x.weak_type
-    return integers and x.ndim <= 2 and x.is_fully_replicated
-
-
-def make_shard_context(values: list[Any], axis_names: Any, batch_axes: Any) -> ShardContext:
-    """Where ``per_shard`` runs a function of ``values``."""
+def make_shard_context(
+    values: Sequence[Any], axis_names: Collection[str] | None, batch_axes: AxisNames | None
+) -> ShardContext:
+    """Returns the context in which ``per_shard`` runs a function of ``values``."""
     if any(map(is_shards, values)):
         context = find_common_context(values)
     else:
@@ -92,10 +90,17 @@ def make_shard_context(values: list[Any], axis_names: Any, batch_axes: Any) -> S
     if axis_names is not None:
         names = (axis_names,) if isinstance(axis_names, str) else tuple(axis_names)
         check_mesh_axes("axis_names", axis_names, names, context.mesh)
-        context = replace(
-            context, manual=context.manual | free_axes(context.mesh).intersection(names)
-        )
+        manual = context.manual | free_axes(context.mesh).intersection(names)
+        context = replace(context, manual=manual)
     if batch_axes is not None:
         check_mesh_axes("batch_axes", batch_axes, to_axis_tuple(batch_axes), context.mesh)
         context = replace(context, batch_axes=to_axis_tuple(batch_axes))
     return context
+
+
+def _is_static_candidate(x: Any) -> bool:
+    """Returns whether ``x`` could be strides, padding or the like, which must not be traced."""
+    if not isinstance(x, jax.Array) or isinstance(x, jax.core.Tracer):
+        return False
+    is_integer = jnp.issubdtype(x.dtype, jnp.integer) and not x.weak_type
+    return is_integer and x.ndim <= 2 and x.is_fully_replicated

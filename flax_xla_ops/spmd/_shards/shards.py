@@ -1,8 +1,8 @@
-"""``Shards``, and running a function on the local arrays that they stand for."""
+"""``Shards``, which stands for one local array on each device, and how to compute on it."""
 
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
 
 from flax_xla_ops._core.manual_axes import varying_axes
 from flax_xla_ops._core.meshes import colocate
+from flax_xla_ops._core.types import PyTree, Shape
 from flax_xla_ops.spmd._shards.context import (
     ShardContext,
     TraceFlags,
     get_shard_context,
+    merge_contexts,
     use_shard_context,
 )
 from flax_xla_ops.spmd._shards.shard_map import safe_shard_map
@@ -25,37 +27,42 @@ from flax_xla_ops.spmd._shards.shard_map import safe_shard_map
 _ADVICE = "call it through spmd.per_shard, or on the result of spmd.shard_to_full"
 
 
-class _Advising(type):
-    """JAX's errors quote a wrong argument's type. A raising ``__jax_array__`` would say the
-    same, but would break ``array * shards``."""
+class _AdviceInRepr(type):
+    """Puts advice into JAX's errors, which quote the type of an invalid argument.
+
+    A ``__jax_array__`` that raises could give the same advice, but would break ``array * shards``.
+    """
 
     def __repr__(cls) -> str:
         return f"<class 'Shards', which is one array on each device: {_ADVICE}>"
 
 
-def _method(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    def method(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args[::-1] if reflected else args, kwargs), is_shards)
+def _lift(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
+    """Returns a method of ``Shards`` that applies ``function`` to the local arrays."""
 
-        def local(values: list[Any]) -> Any:
-            args, kwargs = jax.tree.unflatten(structure, values)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        leaves, treedef = jax.tree.flatten((args[::-1] if reflected else args, kwargs), is_shards)
+
+        def call_locally(values: list[Any]) -> Any:
+            args, kwargs = jax.tree.unflatten(treedef, values)
             return function(*args, **kwargs)
 
-        return run_on_shards(local, leaves, find_common_context(leaves))
+        return run_on_shards(call_locally, leaves, find_common_context(leaves))
 
     return method
 
 
-def _named(name: str) -> Callable[..., Any]:
-    return _method(lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs))
+def _lift_method(name: str) -> Callable[..., Any]:
+    return _lift(lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs))
 
 
-def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return _method(function), _method(function, reflected=True)
+def _lift_binary(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Returns the method for a binary operator, and its reflected method."""
+    return _lift(function), _lift(function, reflected=True)
 
 
 @jax.tree_util.register_pytree_node_class
-class Shards(metaclass=_Advising):
+class Shards(metaclass=_AdviceInRepr):
     """One local array on each device, as ``full_to_shard`` returns it. It is a pytree.
 
     Operators, indexing, ``astype``, ``reshape``, ``transpose``, ``sum``, ``mean``, ``max`` and
@@ -64,8 +71,9 @@ class Shards(metaclass=_Advising):
 
     Attributes:
         stacked: All of the local arrays, with one more trailing dimension for each of ``axes``.
-            They trail so that ``vmap`` and ``scan`` see the local dimensions first.
-        axes: The mesh axes along which the local arrays may differ.
+            These come last so that ``vmap`` and ``scan`` see the local dimensions first.
+        axes: The mesh axes over which the local arrays may vary.
+        context: The library's record of the mesh, and of how the full arrays were split and padded.
 
     Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
@@ -73,79 +81,96 @@ class Shards(metaclass=_Advising):
         Shards(float32[2, 3] on each device, differing along ('data',))
     """
 
-    def __init__(self, stacked: Any, axes: tuple[str, ...], context: ShardContext) -> None:
+    def __init__(self, stacked: PyTree, axes: tuple[str, ...], context: ShardContext) -> None:
         self.stacked, self.axes, self.context = stacked, axes, context
 
-    def tree_flatten(self) -> tuple[tuple[Any], tuple[tuple[str, ...], ShardContext]]:
+    def tree_flatten(self) -> tuple[tuple[PyTree], tuple[tuple[str, ...], ShardContext]]:
+        """Returns ``stacked`` as the only leaf, and the other attributes as static data."""
         return (self.stacked,), (self.axes, self.context)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Sequence[Any]) -> "Shards":
+    def tree_unflatten(
+        cls, static: tuple[tuple[str, ...], ShardContext], leaves: Sequence[PyTree]
+    ) -> "Shards":
+        """Rebuilds ``Shards`` from the two results of ``tree_flatten``."""
         return cls(leaves[0], *static)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """One device's."""
+    def shape(self) -> Shape:
+        """The shape of each local array."""
         return self.stacked.shape[: self.ndim]
 
     @property
     def ndim(self) -> int:
+        """The rank of each local array."""
         return self.stacked.ndim - len(self.axes)
 
     @property
     def size(self) -> int:
+        """The number of elements in each local array."""
         return math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
+        """The dtype of the local arrays."""
         return self.stacked.dtype
 
     @property
     def T(self) -> "Shards":
+        """The transpose of each local array."""
         return self.transpose()
 
     def __repr__(self) -> str:
         if not hasattr(self.stacked, "shape"):
             return f"Shards({self.stacked!r})"
-        differing = f", differing along {self.axes}" if self.axes else ""
-        return f"Shards({self.dtype}{list(self.shape)} on each device{differing})"
+        varying = f", differing along {self.axes}" if self.axes else ""
+        return f"Shards({self.dtype}{list(self.shape)} on each device{varying})"
 
     def __len__(self) -> int:
-        return range(*self.shape[:1]).stop
+        return range(*self.shape[:1]).stop  # A scalar raises TypeError, as in NumPy.
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["Shards"]:
         return map(self.__getitem__, range(len(self)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if self.axes or isinstance(self.stacked, jax.core.Tracer):
             raise TypeError(f"This function takes one array, not {self}: {_ADVICE}.")
         return np.asarray(self.stacked, dtype, copy=copy)
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(f"{self} has no one truth value. Use lax.cond inside spmd.per_shard.")
+        raise TypeError(f"{self} has no single truth value. Use lax.cond inside spmd.per_shard.")
 
-    __array_ufunc__ = None  # so that NumPy's operators defer to ours
-    __add__, __radd__ = _both_ways(operator.add)
-    __sub__, __rsub__ = _both_ways(operator.sub)
-    __mul__, __rmul__ = _both_ways(operator.mul)
-    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
-    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
-    __mod__, __rmod__ = _both_ways(operator.mod)
-    __pow__, __rpow__ = _both_ways(operator.pow)
-    __matmul__, __rmatmul__ = _both_ways(operator.matmul)
-    __and__, __rand__ = _both_ways(operator.and_)
-    __or__, __ror__ = _both_ways(operator.or_)
-    __xor__, __rxor__ = _both_ways(operator.xor)
-    __lshift__, __rlshift__ = _both_ways(operator.lshift)
-    __rshift__, __rrshift__ = _both_ways(operator.rshift)
-    __lt__, __gt__ = _both_ways(operator.lt)
-    __le__, __ge__ = _both_ways(operator.le)
-    __eq__, __ne__ = _method(operator.eq), _method(operator.ne)
-    __neg__, __pos__ = _method(operator.neg), _method(operator.pos)
-    __abs__, __invert__ = _method(operator.abs), _method(operator.invert)
-    __getitem__ = _method(operator.getitem)
-    astype, reshape, transpose = _named("astype"), _named("reshape"), _named("transpose")
-    sum, mean, max, min = _named("sum"), _named("mean"), _named("max"), _named("min")
+    __array_ufunc__ = None  # Makes NumPy's operators defer to these.
+    __add__, __radd__ = _lift_binary(operator.add)
+    __sub__, __rsub__ = _lift_binary(operator.sub)
+    __mul__, __rmul__ = _lift_binary(operator.mul)
+    __truediv__, __rtruediv__ = _lift_binary(operator.truediv)
+    __floordiv__, __rfloordiv__ = _lift_binary(operator.floordiv)
+    __mod__, __rmod__ = _lift_binary(operator.mod)
+    __pow__, __rpow__ = _lift_binary(operator.pow)
+    __matmul__, __rmatmul__ = _lift_binary(operator.matmul)
+    __and__, __rand__ = _lift_binary(operator.and_)
+    __or__, __ror__ = _lift_binary(operator.or_)
+    __xor__, __rxor__ = _lift_binary(operator.xor)
+    __lshift__, __rlshift__ = _lift_binary(operator.lshift)
+    __rshift__, __rrshift__ = _lift_binary(operator.rshift)
+    __lt__, __gt__ = _lift_binary(operator.lt)
+    __le__, __ge__ = _lift_binary(operator.le)
+    __eq__, __ne__ = _lift(operator.eq), _lift(operator.ne)
+    __neg__, __pos__ = _lift(operator.neg), _lift(operator.pos)
+    __abs__, __invert__ = _lift(operator.abs), _lift(operator.invert)
+    __getitem__ = _lift(operator.getitem)
+    astype, reshape, transpose = (
+        _lift_method("astype"),
+        _lift_method("reshape"),
+        _lift_method("transpose"),
+    )
+    sum, mean, max, min = (
+        _lift_method("sum"),
+        _lift_method("mean"),
+        _lift_method("max"),
+        _lift_method("min"),
+    )
 
 
 def is_shards(x: Any) -> bool:
@@ -153,17 +178,17 @@ def is_shards(x: Any) -> bool:
 
 
 def squeeze_size_one_axes(x: Shards) -> Shards:
-    """Nothing differs along a mesh axis of one device."""
+    """Drops the mesh axes of size 1 from ``x.axes``, since nothing can vary over them."""
     sizes = x.context.mesh.shape
-    lone = [x.ndim + i for i, axis in enumerate(x.axes) if sizes[axis] == 1]
-    if not lone:
+    dims = [x.ndim + i for i, axis in enumerate(x.axes) if sizes[axis] == 1]
+    if not dims:
         return x
-    others = tuple(axis for axis in x.axes if sizes[axis] > 1)
-    return Shards(lax.squeeze(x.stacked, lone), others, x.context)
+    axes = tuple(axis for axis in x.axes if sizes[axis] > 1)
+    return Shards(lax.squeeze(x.stacked, dims), axes, x.context)
 
 
 def find_common_context(leaves: Sequence[Any]) -> ShardContext:
-    """The region in which the ``Shards`` among ``leaves`` meet."""
+    """Merges the contexts of the ``Shards`` among ``leaves``, or raises if their meshes differ."""
     contexts = [x.context for x in leaves if is_shards(x)]
     meshes = [context.mesh for context in contexts if not context.mesh.empty]
     if not (current := jax.sharding.get_abstract_mesh()).empty:
@@ -178,107 +203,86 @@ def find_common_context(leaves: Sequence[Any]) -> ShardContext:
             f"These Shards and the current mesh do not agree: {set(meshes)}. "
             "Call shard_to_full under the mesh that made them."
         )
-    unsplit = [
-        sharded_dim
-        for context in contexts
-        if context.mesh.empty
-        for sharded_dim in context.sharded_dims
-    ]
+    unsplit = [d for context in contexts if context.mesh.empty for d in context.sharded_dims]
     if meshes and unsplit:
         raise ValueError(
-            f"An array was to be split along {unsplit[0].axes} when there was no mesh, and now "
-            "meets one. Enter the mesh with jax.set_mesh before calling full_to_shard."
+            f"An array was to be split along {unsplit[0].axes} when there was no mesh, and is now "
+            "used with one. Enter the mesh with jax.set_mesh before calling full_to_shard."
         )
     return merge_contexts(meshes[0] if meshes else current, contexts)
 
 
-def merge_contexts(mesh: AbstractMesh, contexts: Sequence[ShardContext]) -> ShardContext:
-    """All that ``contexts`` know."""
-
-    def joined(name: str) -> tuple[Any, ...]:
-        return tuple(dict.fromkeys(item for context in contexts for item in getattr(context, name)))
-
-    chosen = [context.batch_axes for context in contexts if context.batch_axes is not None]
-    return ShardContext(
-        mesh,
-        frozenset(joined("manual")),
-        joined("sharded_dims"),
-        chosen[-1] if chosen else None,
-        joined("state_sharded_dims"),
-        frozenset(joined("halos")),
-    )
-
-
 def run_on_shards(
-    run: Callable[[list[Any]], Any], leaves: Sequence[Any], context: ShardContext
-) -> Any:
-    """``run(leaves)`` on each device. The arrays among its results become ``Shards``.
+    function: Callable[[list[Any]], PyTree], leaves: Sequence[Any], context: ShardContext
+) -> PyTree:
+    """Calls ``function(leaves)`` on each device, and wraps the arrays it returns as ``Shards``.
 
-    ``Shards`` arrive as their local array, and JAX arrays whole. Anything else stays static.
+    ``Shards`` arrive as their local array, and JAX arrays replicated. Anything else is static.
     """
-    moving = [i for i, x in enumerate(leaves) if isinstance(x, Shards | jax.Array)]
-    operands = [x if is_shards(x) else Shards(x, (), context) for x in (leaves[i] for i in moving)]
-    out_specs: list[jax.P] = []  # shard_map reads them only after it has called `local`
-    rebuild: list[Callable[[list[jax.Array]], Any]] = []
+    operands: dict[int, Shards] = {
+        i: x if isinstance(x, Shards) else Shards(x, (), context)
+        for i, x in enumerate(leaves)
+        if isinstance(x, Shards | jax.Array)
+    }
+    # Only tracing shows which axes each output varies over, so the body fills these two lists.
+    # That works because shard_map reads out_specs after it has called the body.
+    out_specs: list[jax.P] = []
+    output_builders: list[Callable[[list[jax.Array]], PyTree]] = []
 
-    def local(*stacks: jax.Array) -> list[jax.Array]:
+    def body(*stacks: jax.Array) -> list[jax.Array]:
         values = list(leaves)
-        for i, operand, stack in zip(moving, operands, stacks, strict=True):
+        for (i, operand), stack in zip(operands.items(), stacks, strict=True):
             values[i] = lax.squeeze(stack, range(operand.ndim, stack.ndim))
-        with use_shard_context(here := _within_current(context)):
-            results, structure = jax.tree.flatten(run(values))
-        found = {i: jnp.asarray(y) for i, y in enumerate(results) if _is_array(y)}
-        axes = {i: context.ordered(context.manual & varying_axes(y)) for i, y in found.items()}
-        out_specs.extend(stacked_spec(y.ndim, axes[i]) for i, y in found.items())
+        with use_shard_context(inner := _nest_in_current_context(context)):
+            results, treedef = jax.tree.flatten(function(values))
+        arrays = {i: jnp.asarray(y) for i, y in enumerate(results) if _is_array_like(y)}
+        axes = {i: context.ordered(context.manual & varying_axes(y)) for i, y in arrays.items()}
+        out_specs.extend(stacked_spec(y.ndim, axes[i]) for i, y in arrays.items())
 
-        def assemble(stacks: list[jax.Array]) -> Any:
-            for (i, y), stack in zip(found.items(), stacks, strict=True):
-                known = replace(context, halos=context.halos | here.flags.halos)
-                results[i] = Shards(stack, axes[i], _inherited(known, axes[i], y))
-            return jax.tree.unflatten(structure, results)
+        def build_output(stacks: list[jax.Array]) -> PyTree:
+            with_halos = replace(context, halos=context.halos | inner.flags.halos)
+            for (i, y), stack in zip(arrays.items(), stacks, strict=True):
+                results[i] = Shards(stack, axes[i], _prune_context(with_halos, axes[i], y))
+            return jax.tree.unflatten(treedef, results)
 
-        rebuild.append(assemble)
-        return [stack_locally(y, axes[i]) for i, y in found.items()]
+        output_builders.append(build_output)
+        return [add_stack_dims(y, axes[i]) for i, y in arrays.items()]
 
-    in_specs = [stacked_spec(x.ndim, x.axes) for x in operands]
-    stacks = safe_shard_map(local, context, in_specs, out_specs)(
-        *colocate([x.stacked for x in operands])
-    )
-    return rebuild[0](stacks)
+    in_specs = [stacked_spec(x.ndim, x.axes) for x in operands.values()]
+    mapped = safe_shard_map(body, context, in_specs, out_specs)
+    stacks = mapped(*colocate([x.stacked for x in operands.values()]))
+    return output_builders[0](stacks)
 
 
 def stacked_spec(rank: int, axes: Sequence[str]) -> jax.P:
+    """Returns the spec of ``Shards.stacked``, for local arrays that vary over ``axes``."""
     return jax.P(*[None] * rank, *axes)
 
 
-def stack_locally(x: jax.Array, axes: Sequence[str]) -> jax.Array:
+def add_stack_dims(x: jax.Array, axes: Sequence[str]) -> jax.Array:
+    """Appends a size-1 dimension for each of ``axes``, which makes ``x`` a shard of ``stacked``."""
     return lax.expand_dims(x, range(x.ndim, x.ndim + len(axes)))
 
 
-def _is_array(x: Any) -> bool:
+def _is_array_like(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex)
 
 
-def _within_current(context: ShardContext) -> ShardContext:
-    """A nested region still knows its outer one's cuts."""
+def _nest_in_current_context(context: ShardContext) -> ShardContext:
+    """Returns ``context`` merged with that of any enclosing per-shard code, sharing its flags."""
     if (outer := get_shard_context()) is None:
         return replace(context, flags=TraceFlags())
     return replace(merge_contexts(context.mesh, [outer, context]), flags=outer.flags)
 
 
-def _inherited(context: ShardContext, axes: Collection[str], y: jax.Array) -> ShardContext:
-    """As little as describes ``y``, so that a loop's carry keeps its pytree structure."""
-    sharded_dims = [
-        sharded_dim
-        for sharded_dim in context.sharded_dims
-        if sharded_dim.is_whole or not set(sharded_dim.axes).isdisjoint(axes)
-    ]
-    described = {sharded_dim.axes for sharded_dim in sharded_dims if sharded_dim.fits(y)}
-    kept = tuple(
-        sharded_dim
-        for sharded_dim in sharded_dims
-        if sharded_dim.fits(y) or sharded_dim.padding or sharded_dim.axes not in described
-    )
-    rows = {y.shape[dim] for sharded_dim in kept if (dim := sharded_dim.dim_in(y)) is not None}
-    halos = frozenset(halo for halo in context.halos if halo.rows in rows)
+def _prune_context(context: ShardContext, axes: Collection[str], y: jax.Array) -> ShardContext:
+    """Returns only the part of ``context`` that describes ``y``, which varies over ``axes``.
+
+    The context is static data of ``Shards``, and a loop's carry must keep its pytree structure.
+    """
+    relevant = [d for d in context.sharded_dims if d.is_unsharded or set(d.axes) & set(axes)]
+    matched_axes = {d.axes for d in relevant if d.fits(y)}
+    kept = tuple(d for d in relevant if d.fits(y) or d.padding or d.axes not in matched_axes)
+    sizes = {y.shape[dim] for d in kept if (dim := d.dim_in(y)) is not None}
+    halos = frozenset(halo for halo in context.halos if halo.rows in sizes)
     return ShardContext(context.mesh, context.manual, kept, halos=halos)

@@ -1,1 +1,1 @@
-"""Checking a sharded function against one device."""
+"""Checks a sharded function against a run on one device."""

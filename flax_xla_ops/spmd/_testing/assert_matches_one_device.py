@@ -1,6 +1,5 @@
-"""``assert_matches_one_device``: a sharded function against itself, unsharded."""
+"""Compares a function on the mesh with the same function on one device."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -10,25 +9,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.tree_util import KeyPath, PyTreeDef
 
 from flax_xla_ops._core.flat_call import FlatCall
 from flax_xla_ops._core.pytrees import is_array
+from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.spmd._mesh import format_mesh
-from flax_xla_ops.spmd._shards.shards import Shards
-from flax_xla_ops.spmd._testing.placement import Transplant, mesh_of, moved, replicated
+from flax_xla_ops.spmd._shards.shards import is_shards
+from flax_xla_ops.spmd._testing.placement import get_array_mesh, make_addressable, move_to_mesh
 from flax_xla_ops.spmd._testing.tolerances import (
-    allowance,
-    difference,
-    epsilons,
+    compute_tolerance,
+    describe_mismatch,
+    estimate_rounding_noise,
+    find_output_epsilons,
     is_inexact,
-    on_host,
-    rounding_noise,
+    to_numpy,
 )
 
-Leaves = dict[str, Any]
-"""Results by the name that an error gives them."""
+Results = dict[str, Any]
+"""Arrays and static values, each under the name that an error message gives it."""
 
-_MOST_LINES = 8
+_MAX_MISMATCHES_SHOWN = 8
+
+_HOW_TO_REWRITE = """\
+fn runs on the mesh, but not on one device. It must not hold on to the mesh or its size:
+  - Pass the arrays and modules that fn closes over as arguments: write \
+assert_matches_one_device(lambda model, x: model(x), model, x), \
+not assert_matches_one_device(lambda x: model(x), x).
+  - Call jax.shard_map inside fn, without mesh=, because its result keeps the mesh of its first \
+call: write lambda x: jax.shard_map(f, in_specs=..., out_specs=...)(x).
+  - Write jax.P(...) in place of jax.NamedSharding(mesh, jax.P(...)), also in jit's in_shardings \
+and out_shardings, and call this under jax.set_mesh(mesh).
+  - Where fn needs the mesh, call jax.sharding.get_abstract_mesh() inside it. In per-shard code, \
+take sizes from jax.lax.axis_size."""
 
 
 def assert_matches_one_device(
@@ -39,36 +52,39 @@ def assert_matches_one_device(
     atol: float | None = None,
     **kwargs: Any,
 ) -> None:
-    """Checks that ``fn(*args, **kwargs)`` gives on the mesh what it gives on one device.
+    """Checks that ``fn(*args, **kwargs)`` gives the same results on the mesh as on one device.
 
-    Compares the outputs, the state that ``fn`` leaves in its arguments, and the gradients
-    by every inexact array argument under a seeded random cotangent. The mesh is JAX's
-    current one, else the arguments'. The second run has a mesh with the same axes, all of
-    size 1, so ``shard_map`` and collectives work in it. Both multiply matrices at the
+    It compares the outputs, the state that ``fn`` leaves in its arguments, and the gradients with
+    respect to every inexact array argument under a seeded random cotangent. The mesh is the
+    current one, or else that of the arguments. The reference run has a mesh with the same axes,
+    all of size 1, so ``shard_map`` and collectives work in it. Both runs multiply matrices at the
     highest precision. With several processes, every one must make this call.
 
-    An input within rounding of a kink, such as ReLU's, may fall on either side of it, and
-    then a few gradients differ for a fair reason: try other inputs.
+    An input within rounding of a kink, such as ReLU's, may fall on either side of it. A few
+    gradients then differ although ``fn`` is right: try other inputs.
 
-    It warns of what it cannot check: everything if there is no mesh of several devices,
-    and the gradients if JAX cannot differentiate ``fn`` even on one.
+    It warns about what it cannot check: everything if there is no mesh of several devices, and
+    the gradients if JAX cannot differentiate ``fn`` even on one device.
 
     Args:
-        fn: A function or a module. It must not fix the number of devices, as a list of
+        fn: A function or a module. It must not hold on to the mesh: pass arrays and modules as
+            arguments, call ``jax.shard_map`` inside it without ``mesh=``, and write ``jax.P`` in
+            place of ``jax.NamedSharding``. Nor may it fix the number of devices, as a list of
             ``ppermute`` pairs does. Random numbers drawn per shard differ, as they should.
-        *args: Pytrees of arrays, NNX modules among them; other leaves are static. They
-            are never changed or donated.
-        rtol: The error allowed, relative to each value. By default it suits the narrowest
+        *args: Pytrees of arrays, including NNX modules. Other leaves are static. They are never
+            changed or donated.
+        rtol: The error allowed, relative to each value. The default suits the least precise
             float that the value was computed from: 1e-5 for float32, 1.6e-2 for bfloat16.
-        atol: The error allowed on top. By default, ``rtol`` of the array's typical value,
-            plus the rounding noise that it shows on one device. So a gradient that
-            cancels to zero passes. Integers and random keys must be equal.
-        **kwargs: As ``args``.
+        atol: The absolute error allowed in addition. The default is ``rtol`` times the array's
+            typical value, plus the rounding noise that it shows on one device, so a gradient
+            that cancels to zero passes. Integers and random keys must be equal.
+        **kwargs: Keyword arguments for ``fn``, treated like ``args``.
 
     Raises:
-        AssertionError: Naming each leaf that differs, by how much and where.
-        TypeError: If an argument or an output holds ``Shards``.
-        ValueError: If ``fn`` runs on the mesh but not on one device.
+        AssertionError: If the runs disagree. It names each leaf, the error and its position.
+        TypeError: If an argument or an output holds ``Shards``, or an argument is abstract.
+        ValueError: If ``fn`` runs on the mesh but not on one device, as when it holds on to the
+            mesh. The message says how to rewrite the call.
 
     Examples:
         >>> def centred(x):  # Wrong: each device subtracts a mean of its own.
@@ -81,213 +97,218 @@ def assert_matches_one_device(
         Traceback (most recent call last):
         AssertionError: The mesh data=4 and one device disagree.
           output differs in 8 of 8 values, most by 3 at (0,): -0.5 on the mesh, -3.5 on one...
-          gradient by args[0] differs in 8 of 8 values...
+          gradient with respect to args[0] differs in 8 of 8 values...
     """
-    for name, given in {"rtol": rtol, "atol": atol}.items():
-        if given is not None and not given >= 0:
-            raise ValueError(f"{name} is {given!r}. Pass a number of at least 0, or None.")
-    _refuse_shards("The arguments hold", (fn, args, kwargs))
+    for name, tolerance in {"rtol": rtol, "atol": atol}.items():
+        if tolerance is not None and not tolerance >= 0:
+            raise ValueError(f"{name} is {tolerance!r}. Pass a number of at least 0, or None.")
+    _check_no_shards("The arguments hold", (fn, args, kwargs))
     call = FlatCall(fn, args, kwargs)
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in call.arrays):
         raise TypeError("An argument has no values to run on. Pass real arrays, outside any jit.")
-    meshes = (jax.sharding.get_mesh(), *map(mesh_of, call.arrays))
-    mesh = next((found for found in meshes if found is not None and not found.empty), None)
+    meshes = (jax.sharding.get_mesh(), *map(get_array_mesh, call.arrays))
+    mesh = next((m for m in meshes if m is not None and not m.empty), None)
     if mesh is None or mesh.size == 1:
         warnings.warn(
-            "Nothing was compared: no mesh of several devices is in force. Call this under "
+            "Nothing was compared: there is no current mesh of several devices. Call this under "
             "jax.set_mesh(spmd.make_mesh(...)); JAX_NUM_CPU_DEVICES=4 splits a CPU into four.",
             stacklevel=2,
         )
         return
     with jax.default_matmul_precision("highest"):
-        faults = _faults(call, mesh, rtol, atol)
-    if faults:
-        more = [f"and {len(faults) - _MOST_LINES} more."] if len(faults) > _MOST_LINES else []
-        lines = [
-            f"The mesh {format_mesh(mesh.shape)} and one device disagree.",
-            *faults[:_MOST_LINES],
-            *more,
-        ]
+        mismatches = _find_mismatches(call, mesh, rtol, atol)
+    if mismatches:
+        lines = [f"The mesh {format_mesh(mesh.shape)} and one device disagree."]
+        lines += mismatches[:_MAX_MISMATCHES_SHOWN]
+        if len(mismatches) > _MAX_MISMATCHES_SHOWN:
+            lines.append(f"and {len(mismatches) - _MAX_MISMATCHES_SHOWN} more.")
         raise AssertionError("\n  ".join(lines))
 
 
-class _Run:
-    """``function(arrays)``, which gives ``Leaves``, traced for one mesh."""
+class _Program:
+    """A function from a list of arrays to ``Results``, traced for one mesh.
 
-    def __init__(self, function: Callable[..., Leaves], mesh: Mesh, arrays: Sequence[Any]) -> None:
-        self.mesh, self.arrays = mesh, arrays
-        self.traced_leaves: Leaves = {}
+    Attributes:
+        abstract_results: The results, with a ``ShapeDtypeStruct`` in place of each array.
+        array_types: Only those ``ShapeDtypeStruct``s.
+        epsilons: For each array, the epsilon of the least precise float that it depends on.
+    """
 
-        def only_arrays(arrays: Sequence[Any]) -> list[Any]:
-            leaves = function(arrays)
-            self.traced_leaves = {
+    def __init__(self, function: Callable[..., Results], mesh: Mesh, inputs: PyTree) -> None:
+        self._mesh, self._inputs = mesh, inputs
+        self.abstract_results: Results = {}
+
+        def array_results(inputs: Sequence[jax.Array]) -> list[jax.Array]:
+            results = function(inputs)
+            self.abstract_results = {
                 name: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x
-                for name, x in leaves.items()
+                for name, x in results.items()
             }
-            return [_plain(x) for x in leaves.values() if is_array(x)]
+            return [_unwrap_key(x) for x in results.values() if is_array(x)]
 
         with jax.set_mesh(mesh):
-            self.jitted = jax.jit(only_arrays)
-            traced = self.jitted.trace(arrays)
-            traced.lower()  # a foreign mesh may show only here
-        self.types = {name: x for name, x in self.traced_leaves.items() if is_array(x)}
-        self.epsilons = dict(zip(self.types, epsilons(traced.jaxpr.jaxpr), strict=True))
+            self._jitted = jax.jit(array_results)
+            traced = self._jitted.trace(inputs)
+            traced.lower()  # A sharding on another mesh may raise only during lowering.
+        self.array_types = {name: x for name, x in self.abstract_results.items() if is_array(x)}
+        epsilons = find_output_epsilons(traced.jaxpr.jaxpr)
+        self.epsilons = dict(zip(self.array_types, epsilons, strict=True))
 
-    def __call__(self, scale: float = 1) -> Leaves:
-        """The arrays that it gives, with its inexact inputs multiplied by ``scale``."""
-        with jax.set_mesh(self.mesh):
-            arrays = self.arrays if scale == 1 else [_scaled(x, scale) for x in self.arrays]
-            return dict(zip(self.types, self.jitted(arrays), strict=True))
+    def run(self, scale: float = 1) -> dict[str, jax.Array]:
+        """Returns the array results, with every inexact input multiplied by ``scale``."""
+        with jax.set_mesh(self._mesh):
+            inputs = self._inputs if scale == 1 else [_scale(x, scale) for x in self._inputs]
+            return dict(zip(self.array_types, self._jitted(inputs), strict=True))
 
 
-def _faults(call: FlatCall, mesh: Mesh, rtol: float | None, atol: float | None) -> list[str]:
+def _find_mismatches(
+    call: FlatCall, mesh: Mesh, rtol: float | None, atol: float | None
+) -> list[str]:
+    """Returns one line for each result that differs between ``mesh`` and one device."""
     device = np.full((1,) * len(mesh.shape), mesh.local_devices[0])
-    single = Mesh(device, mesh.axis_names, axis_types=mesh.axis_types)
-    spread, whole = ([moved(x, to) for x in call.arrays] for to in (mesh, single))
+    one_device = Mesh(device, mesh.axis_names, axis_types=mesh.axis_types)
+    sharded_inputs = [move_to_mesh(x, mesh) for x in call.arrays]
+    reference_inputs = [move_to_mesh(x, one_device) for x in call.arrays]
 
-    sharded = _Run(functools.partial(_values, call), mesh, spread)
-    unsharded, reference = _on_one_device(call, mesh, single, whole)
-    if faults := list(_type_faults(sharded.traced_leaves, reference.traced_leaves)):
-        return faults
+    forward = functools.partial(_compute_outputs_and_state, call)
+    sharded = _Program(forward, mesh, sharded_inputs)
+    try:
+        reference = _Program(forward, one_device, reference_inputs)
+    except Exception as error:
+        raise ValueError(f"{_HOW_TO_REWRITE}\nThe error was: {error}") from error
+    if mismatches := list(_compare_types(sharded.abstract_results, reference.abstract_results)):
+        return mismatches
 
     pairs = [(sharded, reference)]
-    outputs = [x for name, x in reference.types.items() if name.startswith("output")]
+    outputs = [x for name, x in reference.array_types.items() if name.startswith("output")]
     rng = np.random.default_rng(0)
     cotangents = [_random_like(x, rng) for x in outputs if is_inexact(x)]
-    if cotangents and any(map(is_inexact, whole)):
+    if cotangents and any(map(is_inexact, reference_inputs)):
+        backward = functools.partial(_compute_gradients, call)
         try:
-            backward = _Run(functools.partial(_gradients, unsharded), single, whole + cotangents)
+            reference = _Program(backward, one_device, [*reference_inputs, *cotangents])
         except (NotImplementedError, TypeError, ValueError) as error:
             warnings.warn(
                 f"Gradients were not compared: fn has none, even on one device. {error}",
                 stacklevel=3,
             )
         else:
-            gradients = functools.partial(_gradients, call)
-            pairs.append((_Run(gradients, mesh, spread + cotangents), backward))
-    return [fault for pair in pairs for fault in _value_faults(*pair, rtol, atol)]
+            pairs.append((_Program(backward, mesh, [*sharded_inputs, *cotangents]), reference))
+    return [line for pair in pairs for line in _compare_values(*pair, rtol, atol)]
 
 
-def _on_one_device(
-    call: FlatCall, mesh: Mesh, single: Mesh, arrays: list[Any]
-) -> tuple[FlatCall, _Run]:
-    """``call`` traced for ``single``; or a copy of it, if it holds on to ``mesh``."""
-    with contextlib.suppress(Exception):
-        return call, _Run(functools.partial(_values, call), single, arrays)
-    try:
-        copy = FlatCall(**Transplant(mesh, single).tree(call.parts))
-        return copy, _Run(functools.partial(_values, copy), single, arrays)
-    except Exception as error:
-        raise ValueError(
-            "fn runs on the mesh, but not on one device. Take sizes from jax.lax.axis_size, "
-            "pass sharded arrays as arguments, and call jax.shard_map inside fn, without "
-            f"mesh=: its result keeps the mesh of its first call. The error was: {error}"
-        ) from error
-
-
-def _values(call: FlatCall, arrays: Sequence[Any]) -> Leaves:
-    output, parts = call(arrays)
-    _refuse_shards("fn returns or stores", (output, parts))
-    outputs, structure = jax.tree.flatten_with_path(output)
-    state = jax.tree.leaves_with_path(parts)
+def _compute_outputs_and_state(call: FlatCall, arrays: Sequence[jax.Array]) -> Results:
+    output, arguments = call(arrays)
+    _check_no_shards("fn returns or stores", (output, arguments))
+    outputs, treedef = jax.tree.flatten_with_path(output)
+    state = jax.tree.leaves_with_path(arguments)
     return {
-        "the structure of the output": _outline(structure),
+        "the structure of the output": _format_structure(treedef),
         **{f"output{jax.tree_util.keystr(path)}": x for path, x in outputs},
-        **{f"state {_name(path)}": x for path, x in state if _is_data(x)},
+        **{f"state {_format_path(path)}": x for path, x in state if _is_numeric(x)},
     }
 
 
-def _gradients(call: FlatCall, inputs: Sequence[Any]) -> Leaves:
-    """``inputs`` are the call's arrays, then a cotangent for each inexact output."""
+def _compute_gradients(call: FlatCall, inputs: Sequence[jax.Array]) -> Results:
+    """Returns the call's VJP. ``inputs`` are its arrays, then each inexact output's cotangent."""
     arrays, cotangents = inputs[: len(call.arrays)], inputs[len(call.arrays) :]
 
-    def inexact_outputs(varied: dict[int, Any]) -> list[Any]:
-        output, _ = call(varied.get(i, x) for i, x in enumerate(arrays))
+    def inexact_outputs(primals: dict[int, jax.Array]) -> list[jax.Array]:
+        output, _ = call(primals.get(i, x) for i, x in enumerate(arrays))
         return [jnp.asarray(y) for y in jax.tree.leaves(output) if is_inexact(y)]
 
-    ys, pull_back = jax.vjp(inexact_outputs, {i: x for i, x in enumerate(arrays) if is_inexact(x)})
+    ys, pullback = jax.vjp(inexact_outputs, {i: x for i, x in enumerate(arrays) if is_inexact(x)})
     # The zeros give each cotangent the Explicit sharding of its output.
-    (gradients,) = pull_back([jnp.zeros_like(y) + c for y, c in zip(ys, cotangents, strict=True)])
-    return {f"gradient by {_name(call.paths[i])}": x for i, x in gradients.items()}
+    (gradients,) = pullback([jnp.zeros_like(y) + c for y, c in zip(ys, cotangents, strict=True)])
+    return {
+        f"gradient with respect to {_format_path(call.paths[i])}": x for i, x in gradients.items()
+    }
 
 
-def _type_faults(got: Leaves, want: Leaves) -> Iterator[str]:
-    def described(leaves: Leaves, name: str) -> str:
-        x = leaves.get(name)
-        if is_array(x):
-            return f"{leaves[name].dtype} of shape {leaves[name].shape}"
-        return repr(x) if name in leaves else "missing"
+def _compare_types(got: Results, want: Results) -> Iterator[str]:
+    """Yields a line for each result whose shape, dtype or static value differs."""
+
+    def describe(results: Results, name: str) -> str:
+        if name not in results:
+            return "missing"
+        x = results[name]
+        return f"{x.dtype} of shape {x.shape}" if is_array(x) else repr(x)
 
     for name in got | want:
-        ours, theirs = described(got, name), described(want, name)
-        if ours != theirs and " at 0x" not in ours:  # each run makes its own functions
-            yield f"{name} is {ours} on the mesh, but {theirs} on one device."
+        on_mesh, on_one = describe(got, name), describe(want, name)
+        # Each run makes its own functions, whose reprs differ in their addresses.
+        if on_mesh != on_one and " at 0x" not in on_mesh:
+            yield f"{name} is {on_mesh} on the mesh, but {on_one} on one device."
 
 
-def _value_faults(sharded: _Run, single: _Run, rtol: Any, atol: Any) -> Iterator[str]:
-    got, want = sharded(), single()
-    noise = functools.cache(functools.partial(rounding_noise, single))
+def _compare_values(
+    sharded: _Program, reference: _Program, rtol: float | None, atol: float | None
+) -> Iterator[str]:
+    """Runs both programs, and yields a line for each array whose values differ."""
+    got, want = sharded.run(), reference.run()
+    # Measuring the noise takes several more runs, so it is done only after a mismatch.
+    noise = functools.cache(functools.partial(estimate_rounding_noise, reference.run))
     for name, x in got.items():
-        copies, expected = _copies(x), on_host(want[name])
-        epsilon, allowed = single.epsilons[name], np.zeros(expected.shape)
+        replicas, expected = _distinct_replicas(x), to_numpy(want[name])
+        epsilon, tolerance = reference.epsilons[name], np.zeros(expected.shape)
         if inexact := is_inexact(x):
-            allowed = allowance(expected, epsilon, rtol, atol)
-        for copy in copies:
-            fault = difference(copy, expected, allowed)
-            if fault and inexact and atol is None:
-                fault = difference(copy, expected, allowed + noise(epsilon)[name])
-            if fault:
-                replica = "" if copy is copies[0] else " Its replicas differ from each other."
-                yield f"{name} {fault}{replica}"
+            tolerance = compute_tolerance(expected, epsilon, rtol, atol)
+        for replica in replicas:
+            mismatch = describe_mismatch(replica, expected, tolerance)
+            if mismatch and inexact and atol is None:
+                mismatch = describe_mismatch(replica, expected, tolerance + noise(epsilon)[name])
+            if mismatch:
+                note = "" if replica is replicas[0] else " Its replicas differ from each other."
+                yield f"{name} {mismatch}{note}"
                 break
 
 
-def _copies(x: jax.Array) -> list[np.ndarray]:
-    """``x``, then ``x`` as each device sees it whose replica has drifted from the others."""
-    copies = [on_host(replicated(x))]
+def _distinct_replicas(x: jax.Array) -> list[np.ndarray]:
+    """Returns ``x`` on the host, then one copy for each device whose shard disagrees with it."""
+    replicas = [first := to_numpy(make_addressable(x))]
     for shard in x.addressable_shards:
-        if not np.array_equal(data := on_host(shard.data), copies[0][shard.index], equal_nan=True):
-            copies.append(copies[0].copy())
-            copies[-1][shard.index] = data
-    return copies
+        if not np.array_equal(data := to_numpy(shard.data), first[shard.index], equal_nan=True):
+            replicas.append(first.copy())
+            replicas[-1][shard.index] = data
+    return replicas
 
 
-def _scaled(x: Any, scale: float) -> Any:
+def _scale(x: jax.Array, scale: float) -> jax.Array | np.ndarray:
     if not is_inexact(x):
         return x
-    scaled = np.asarray(on_host(x) * scale).astype(x.dtype)
+    scaled = np.asarray(to_numpy(x) * scale).astype(x.dtype)
     return jax.device_put(scaled, x.sharding) if getattr(x, "committed", False) else scaled
 
 
-def _random_like(x: Any, rng: np.random.Generator) -> np.ndarray:
+def _random_like(x: jax.ShapeDtypeStruct, rng: np.random.Generator) -> np.ndarray:
     values = rng.normal(size=x.shape)
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return np.asarray(values + 1j * rng.normal(size=x.shape), x.dtype)
     return np.asarray(values, x.dtype)
 
 
-def _plain(x: Any) -> Any:
+def _unwrap_key(x: jax.Array) -> jax.Array:
     return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
 
-def _is_data(x: Any) -> bool:
+def _is_numeric(x: Any) -> bool:
     return is_array(x) or isinstance(x, int | float)
 
 
-def _name(path: Sequence[Any]) -> str:
+def _format_path(path: KeyPath) -> str:
+    """Formats a path into a ``FlatCall`` as the user would write it, such as ``args[0].bias``."""
     return path[0].key + jax.tree_util.keystr(tuple(path[1:]))
 
 
-def _outline(structure: Any) -> str:
-    """A tree's containers, without their static data, which may name the mesh."""
-    node, children = structure.node_data(), ", ".join(map(_outline, structure.children()))
+def _format_structure(treedef: PyTreeDef) -> str:
+    """Formats a tree's containers without their static data, which may name the mesh."""
+    node, children = treedef.node_data(), ", ".join(map(_format_structure, treedef.children()))
     return f"{node[0].__name__}({children})" if node else "*"
 
 
-def _refuse_shards(subject: str, tree: Any) -> None:
-    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, Shards))
-    if any(isinstance(x, Shards) for x in leaves):
+def _check_no_shards(subject: str, tree: PyTree) -> None:
+    if any(map(is_shards, jax.tree.leaves(tree, is_shards))):
         raise TypeError(
-            f"{subject} Shards, whose shapes depend on the mesh. Pass and return whole "
+            f"{subject} Shards, whose shapes depend on the mesh. Pass and return full "
             "arrays: call full_to_shard and shard_to_full inside fn."
         )

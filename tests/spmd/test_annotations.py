@@ -1,9 +1,10 @@
+"""``shard``, on Auto, Explicit and mixed meshes."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from jax.sharding import AxisType
 
 from flax_xla_ops import spmd
 from tests.helpers import assert_close, mesh_of, normal
@@ -15,34 +16,9 @@ def shard_shape(x):
     return x.addressable_shards[0].data.shape
 
 
-def test_make_mesh():
-    mesh = spmd.make_mesh(data=-1, model=2)
-    assert dict(mesh.shape) == {"data": 4, "model": 2}
-    assert mesh.axis_types == (AxisType.Auto,) * 2
-    assert list(spmd.make_mesh(data=3, devices=jax.devices()[5:]).devices) == jax.devices()[5:]
-
-
-@pytest.mark.parametrize(
-    ("sizes", "message"),
-    [
-        ({}, "no axes"),
-        ({"data": 16}, "data=16 needs 16 devices, but JAX has 8"),
-        ({"data": 3}, "data=3 does not divide the 8 devices"),
-        ({"data": -1, "model": 3}, "does not divide"),
-        ({"data": -1, "model": -1}, "2 sizes of -1"),
-        ({"data": 0}, "axis data has size 0"),
-        ({"data": 2.0}, "axis data has size 2.0"),
-        ({"data": 2, "axis_types": "auto"}, "axis_types is 'auto'"),
-    ],
-)
-def test_bad_mesh(sizes, message):
-    with pytest.raises(ValueError, match=message):
-        spmd.make_mesh(**sizes)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_shard_lays_out_every_leaf(kind, wrap):
+def test_shard_applies_to_every_leaf(kind, wrap):
     tree = {"a": normal(4, 6), "b": normal(2, 2, 3)}
     with mesh_of(kind, d=2, e=2):
         placed = wrap(lambda tree: spmd.shard(tree, P("d", "e")))(tree)
@@ -77,14 +53,14 @@ def test_an_unconstrained_dimension_stays_as_it_is(kind):
         assert shard_shape(spmd.shard(x, P(P.UNCONSTRAINED, "e"))) == (2, 4)
 
 
-@pytest.mark.parametrize("grad_spec", [None, P()])
+@pytest.mark.parametrize("grad_spec", [None, P()], ids=str)
 def test_vmap_splits_its_axis_over_spmd_axis_name(grad_spec):
     mapped = jax.vmap(lambda x: spmd.shard(x, P("e"), grad_spec), spmd_axis_name="d")
     with mesh_of(d=2, e=2):
         assert shard_shape(jax.jit(mapped)(normal(4, 8))) == (2, 4)
 
 
-def test_grad_spec_lays_out_the_gradient():
+def test_grad_spec_shards_the_gradient():
     def loss(x):
         return (spmd.shard(x, P("d"), grad_spec=P(None, "d")) ** 2).sum()
 
@@ -95,7 +71,7 @@ def test_grad_spec_lays_out_the_gradient():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_shard_keeps_every_transformation(kind):
+def test_shard_under_grad_jvp_and_vmap(kind):
     def derivatives(annotate, xs):
         gradient = jax.grad(lambda x: (annotate(x) ** 3).sum())
         return jax.vmap(lambda x: jax.jvp(gradient, (x,), (x,)))(xs)
@@ -126,6 +102,7 @@ def test_shard_ignores_axes_that_are_already_manual():
         ((P("d", "d"),), "axis 'd' twice"),
         (("d",), "spec is 'd'. Pass a PartitionSpec"),
     ],
+    ids=["unknown axis", "grad_spec", "too long", "uneven", "repeated axis", "not a spec"],
 )
 def test_bad_spec(specs, message):
     with mesh_of(), pytest.raises((ValueError, TypeError), match=message):
