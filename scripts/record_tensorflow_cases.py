@@ -7,6 +7,7 @@ python -m scripts.record_tensorflow_cases --each 10 tests/data/tensorflow_random
 import argparse
 import json
 import multiprocessing
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,59 +15,65 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla import xla_data_pb2 as protos
 
-from tests.xla.recordings import decoded, encoded
+from tests.xla.recordings import decode, encode
 
 Arguments = dict[str, Any]
 REAL = ["float32", "float32", "bfloat16", "float16", "int32", "int8", "uint8"]
 ANY = [*REAL, "bool", "complex64"]
+ARITHMETIC_OPS = ["conv", "dot", "einsum", "reduce", "scatter"]  # compared up to rounding
 FUNCTION_ARGUMENTS = {"reducer", "computation", "select", "scatter", "update_computation"}
 
 
-class Draw:
-    """Each method named after an op draws arguments for it."""
+class ArgumentSampler:
+    """Draws random arguments. Each method named after an op returns a valid set for that op."""
 
     def __init__(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
 
-    def ints(self, low: int, high: int, count: Any = None) -> Any:
-        return np.asarray(self.rng.integers(low, high + 1, count)).tolist()
+    def ints(self, low: int, high: int, shape: int | Sequence[int] | None = None) -> Any:
+        """Returns an integer from ``low`` to ``high`` inclusive, or nested lists of them."""
+        return np.asarray(self.rng.integers(low, high + 1, shape)).tolist()
 
     def pick(self, *choices: Any) -> Any:
         return choices[self.ints(0, len(choices) - 1)]
 
-    def order(self, count: int) -> list[int]:
+    def permutation(self, count: int) -> list[int]:
         return self.rng.permutation(count).tolist()
 
-    def some(self, count: int, of: int) -> list[int]:
-        return sorted(self.order(of)[:count])
+    def subset(self, count: int, total: int) -> list[int]:
+        return sorted(self.permutation(total)[:count])
 
-    def array(self, shape: Any, dtype: Any) -> np.ndarray:
-        """Values whose small sums are exact in every dtype."""
-        kind, whole = np.dtype(dtype).kind, self.rng.integers(-4, 5, (2, *shape))
-        values = {"b": whole[0] > 0, "i": whole[0] * 9, "u": abs(whole[0]) * 9}
+    def array(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+        """Returns values whose small sums are exact in every dtype."""
+        kind, ints = np.dtype(dtype).kind, self.rng.integers(-4, 5, (2, *shape))
+        values = {"b": ints[0] > 0, "i": ints[0] * 9, "u": abs(ints[0]) * 9}
         return np.asarray(
-            values.get(kind, whole[0] / 2 + (0.5j * whole[1] if kind == "c" else 0))
+            values.get(kind, ints[0] / 2 + (0.5j * ints[1] if kind == "c" else 0))
         ).astype(dtype)
 
     def shape(self, least_rank: int = 1, least: int = 1) -> list[int]:
         return self.ints(least, 4, self.ints(least_rank, 3))
 
     def reducer(self, dtype: str) -> tuple[dict[str, str], np.ndarray]:
+        """Returns a reducer and its identity."""
         if dtype == "bool":
-            name, start = self.pick(("logical_or", False), ("logical_and", True))
+            name, init_value = self.pick(("logical_or", False), ("logical_and", True))
         else:
-            whole = np.dtype(dtype).kind in "iu"
-            low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if whole else (-np.inf, np.inf)
+            is_integer = np.dtype(dtype).kind in "iu"
+            low, high = (
+                (np.iinfo(dtype).min, np.iinfo(dtype).max) if is_integer else (-np.inf, np.inf)
+            )
             products = [("mul", 1)] if np.dtype(dtype).itemsize != 2 else []
-            name, start = self.pick(("add", 0), ("max", low), ("min", high), *products)
-        return {"function": name}, np.array(start).astype(dtype)
+            name, init_value = self.pick(("add", 0), ("max", low), ("min", high), *products)
+        return {"function": name}, np.array(init_value).astype(dtype)
 
-    def xla_conv(self, dtypes: Any = None, batch_groups: int = 1) -> Arguments:
+    def xla_conv(self, dtypes: Sequence[str] | None = None, batch_groups: int = 1) -> Arguments:
         rank, groups = self.ints(1, 2), self.ints(1, 2) if batch_groups == 1 else 1
-        lhs, rhs, out = (self.order(rank + 2) for _ in range(3))
+        lhs, rhs, out = (self.permutation(rank + 2) for _ in range(3))
         numbers = protos.ConvolutionDimensionNumbers(
             input_batch_dimension=lhs[0],
             input_feature_dimension=lhs[1],
@@ -94,7 +101,8 @@ class Draw:
             "precision_config": b"",
         }
 
-    def mixed(self) -> tuple[str, ...]:
+    def mixed_dtypes(self) -> tuple[str, ...]:
+        """Returns the dtypes of two operands and of their result."""
         return self.pick(
             ("int8", "int8", "int32"),
             ("int8", "int32", "int32"),
@@ -105,15 +113,15 @@ class Draw:
         )
 
     def xla_conv_v2(self) -> Arguments:
-        (*dtypes, result), groups = self.mixed(), self.ints(1, 2)
+        (*dtypes, result), groups = self.mixed_dtypes(), self.ints(1, 2)
         more = {"preferred_element_type": np.dtype(result), "batch_group_count": groups}
         return self.xla_conv(dtypes, groups) | more
 
-    def xla_dot(self, dtypes: Any = None) -> Arguments:
-        batch, summed = self.ints(0, 2), self.ints(0, 2)
-        shared = self.ints(1, 3, batch + summed)
+    def xla_dot(self, dtypes: Sequence[str] | None = None) -> Arguments:
+        batch, contracting = self.ints(0, 2), self.ints(0, 2)
+        shared = self.ints(1, 3, batch + contracting)
         shapes = [shared + self.ints(1, 3, self.ints(0, 1)) for _ in range(2)]
-        lhs, rhs = (self.order(len(shape)) for shape in shapes)
+        lhs, rhs = (self.permutation(len(shape)) for shape in shapes)
         numbers = protos.DotDimensionNumbers(
             lhs_batch_dimensions=lhs[:batch],
             rhs_batch_dimensions=rhs[:batch],
@@ -130,8 +138,8 @@ class Draw:
         }
 
     def xla_dot_v2(self) -> Arguments:
-        narrower = ("int32", "int32", "int8"), ("float32", "float32", "bfloat16")
-        *dtypes, result = self.pick(self.mixed(), self.mixed(), *narrower)
+        downcasts = ("int32", "int32", "int8"), ("float32", "float32", "bfloat16")
+        *dtypes, result = self.pick(self.mixed_dtypes(), self.mixed_dtypes(), *downcasts)
         return self.xla_dot(dtypes) | {"preferred_element_type": np.dtype(result)}
 
     def xla_einsum(self) -> Arguments:
@@ -144,7 +152,7 @@ class Draw:
 
     def xla_broadcast_helper(self) -> Arguments:
         shape, dtype = self.shape(), self.pick(*REAL)
-        dims = self.some(self.ints(0, len(shape)), len(shape))
+        dims = self.subset(self.ints(0, len(shape)), len(shape))
         pair = [self.array(shape, dtype), self.array([shape[dim] for dim in dims], dtype)]
         lhs, rhs = self.pick(pair, pair[::-1])
         return {"lhs": lhs, "rhs": rhs, "broadcast_dims": np.array(dims, "int32")}
@@ -171,10 +179,10 @@ class Draw:
             "padding_interior": self.ints(0, 2, len(shape)),
         }
 
-    def indexing(self) -> tuple[Any, ...]:
-        """A shape, indices, slice sizes, the slices' shape, and the proto's fields in order."""
+    def indexing_arguments(self) -> tuple[Any, ...]:
+        """Returns an operand shape, indices, slice sizes, the gathered shape and proto fields."""
         shape = self.shape()
-        dims = self.order(len(shape))
+        dims = self.permutation(len(shape))
         batching = dims[: self.ints(0, min(1, len(dims) - 1))]
         others = dims[len(batching) :]
         indexed = others[: self.ints(1, len(others))]
@@ -188,7 +196,7 @@ class Draw:
         if len(indexed) == 1 and vector_dim == len(outer) and self.pick(True, False):
             indices = indices[..., 0]
         window = [size for dim, size in enumerate(sizes) if dim not in batching + collapsed]
-        offsets = self.some(len(window), len(window) + len(outer))
+        offsets = self.subset(len(window), len(window) + len(outer))
         parts = iter(outer), iter(window)
         slices = [next(parts[dim in offsets]) for dim in range(len(window) + len(outer))]
         paired = [int(vector_dim == 0)] if batching else []
@@ -201,34 +209,34 @@ class Draw:
         )
 
     def xla_gather(self) -> Arguments:
-        shape, indices, sizes, _, fields = self.indexing()
+        shape, indices, sizes, _, fields = self.indexing_arguments()
         return {
             "operand": self.array(shape, self.pick(*ANY)),
             "start_indices": indices,
             "slice_sizes": sizes,
-            "dimension_numbers": serialized(protos.GatherDimensionNumbers, fields),
+            "dimension_numbers": serialize(protos.GatherDimensionNumbers, fields),
             "indices_are_sorted": False,
         }
 
     def xla_scatter(self) -> Arguments:
-        (shape, indices, _, slices, fields), dtype = self.indexing(), self.pick(*REAL)
+        (shape, indices, _, slices, fields), dtype = self.indexing_arguments(), self.pick(*REAL)
         name = self.pick("add", "sub", "mul", "max", "min", "second", "double_add")
         return {
             "operand": self.array(shape, dtype),
             "scatter_indices": indices,
             "updates": self.array(slices, dtype),
             "update_computation": {"function": name},
-            "dimension_numbers": serialized(protos.ScatterDimensionNumbers, fields),
+            "dimension_numbers": serialize(protos.ScatterDimensionNumbers, fields),
             "indices_are_sorted": False,
         }
 
     def xla_reduce(self) -> Arguments:
         shape, dtype = self.shape(least=0), self.pick(*REAL, "bool")
-        reducer, start = self.reducer(dtype)
+        reducer, init_value = self.reducer(dtype)
         return {
             "input": self.array(shape, dtype),
-            "init_value": start,
-            "dimensions_to_reduce": self.order(len(shape))[: self.ints(0, len(shape))],
+            "init_value": init_value,
+            "dimensions_to_reduce": self.permutation(len(shape))[: self.ints(0, len(shape))],
             "reducer": reducer,
         }
 
@@ -243,10 +251,10 @@ class Draw:
 
     def xla_reduce_window(self) -> Arguments:
         shape, dtype = self.ints(2, 5, self.ints(1, 2)), self.pick(*REAL, "bool")
-        (reducer, start), rank = self.reducer(dtype), len(shape)
+        (reducer, init_value), rank = self.reducer(dtype), len(shape)
         return {
             "input": self.array(shape, dtype),
-            "init_value": start,
+            "init_value": init_value,
             "window_dimensions": self.ints(1, 3, rank),
             "window_strides": self.ints(1, 3, rank),
             "base_dilations": self.ints(1, 2, rank),
@@ -274,8 +282,8 @@ class Draw:
     def xla_sort(self) -> Arguments:
         x = self.array(self.shape(least=0), self.pick(*REAL, "bool"))
         if x.dtype.kind not in "iub":
-            odd = self.rng.choice([np.inf, -np.inf, np.nan, -0.0], x.shape).astype(x.dtype)
-            x = np.where(self.rng.random(x.shape) < 0.4, odd, x)
+            special = self.rng.choice([np.inf, -np.inf, np.nan, -0.0], x.shape).astype(x.dtype)
+            x = np.where(self.rng.random(x.shape) < 0.4, special, x)
         return {"input": x}
 
     def xla_variadic_sort(self) -> Arguments:
@@ -306,23 +314,25 @@ class Draw:
         }
 
 
-def serialized(message: Any, values: Any) -> bytes:
+def serialize(message: Any, values: Sequence[Any]) -> bytes:
+    """Returns the bytes of a ``message`` whose fields, in order of number, have ``values``."""
     names = [field.name for field in sorted(message.DESCRIPTOR.fields, key=lambda f: f.number)]
     return message(**dict(zip(names, values, strict=True))).SerializeToString()
 
 
-def run(op: str, kwargs: Arguments) -> list[np.ndarray]:
-    arguments = {key: decoded(value, tf) for key, value in kwargs.items()}
+def run_op(op: str, kwargs: Arguments) -> list[np.ndarray]:
+    """Compiles and runs a TensorFlow op on encoded arguments, and returns its outputs."""
+    arguments = {key: decode(value, tf) for key, value in kwargs.items()}
     first = next(iter(arguments.values()))
     scalars = [tf.TensorSpec((), x.dtype) for x in tf.nest.flatten(first) if hasattr(x, "dtype")]
     for key in arguments.keys() & {*FUNCTION_ARGUMENTS, "comparator"}:
         specs = scalars * 2 if key != "comparator" else [s for s in scalars for _ in "ab"]
-        arguments[key] = traced(arguments[key], specs)
+        arguments[key] = trace_function(arguments[key], specs)
     compiled = tf.function(lambda: getattr(gen_xla_ops, op)(**arguments), jit_compile=True)
     return [np.asarray(result.numpy()) for result in tf.nest.flatten(compiled())]
 
 
-def traced(function: Any, specs: list[Any]) -> Any:
+def trace_function(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> Any:
     return tf.function(lambda *args: function(*args), autograph=False).get_concrete_function(*specs)
 
 
@@ -332,14 +342,15 @@ def main() -> None:
     parser.add_argument("--each", type=int, default=10, help="cases to try for each op")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    draw, lines = Draw(options.seed), []
+    sampler, lines = ArgumentSampler(options.seed), []
+    # TensorFlow aborts on some cases, so they run in a process that can be replaced.
     new_worker = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
     worker = new_worker()
-    for op in sorted(name for name in vars(Draw) if name.startswith("xla_")):
+    for op in sorted(name for name in vars(ArgumentSampler) if name.startswith("xla_")):
         for _ in range(options.each):
-            kwargs = {key: encoded(value) for key, value in getattr(draw, op)().items()}
+            kwargs = {key: encode(value) for key, value in getattr(sampler, op)().items()}
             try:
-                expected = worker.submit(run, op, kwargs).result()
+                expected = worker.submit(run_op, op, kwargs).result()
             except (tf.errors.OpError, TypeError, ValueError) as error:
                 print(f"TensorFlow refuses a case of {op}: {str(error).strip()[:120]}")
                 continue
@@ -347,9 +358,9 @@ def main() -> None:
                 print(f"TensorFlow crashes on a case of {op}.")
                 worker = new_worker()
                 continue
-            computes = any(word in op for word in ("conv", "dot", "einsum", "reduce", "scatter"))
-            case = {"op": op, "kwargs": kwargs, "expected": encoded(expected)}
-            lines.append(json.dumps(case | {"compare": "close" if computes else "exact"}))
+            is_arithmetic = any(word in op for word in ARITHMETIC_OPS)
+            case = {"op": op, "kwargs": kwargs, "expected": encode(expected)}
+            lines.append(json.dumps(case | {"compare": "close" if is_arithmetic else "exact"}))
     options.output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 

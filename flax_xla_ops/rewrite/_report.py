@@ -1,4 +1,4 @@
-"""What ``accelerate`` swaps in a traced function, and what it leaves."""
+"""The report of what ``accelerate`` swaps in a traced function, and what it leaves."""
 
 import os
 import sysconfig
@@ -12,15 +12,23 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from flax_xla_ops._core.meshes import resolve_mesh
+from flax_xla_ops._core.types import Shape
 from flax_xla_ops.ops._conv.explain import UNCHANGED, explain_eqn
-from flax_xla_ops.rewrite._pool_rules import with_padding_joined
-from flax_xla_ops.rewrite._rules import ENTERED, has_swap, obstacle, swapped, under_vmap
+from flax_xla_ops.rewrite._jaxprs import get_avals
+from flax_xla_ops.rewrite._pool_rules import fold_pads_into_window_sums
+from flax_xla_ops.rewrite._rules import (
+    ENTERED_PRIMITIVES,
+    find_obstacle,
+    has_replacement,
+    has_vmap_scope,
+    swap_eqn,
+)
 from flax_xla_ops.spmd._report.report import library_paths
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Equal operations from one line of code.
+    """One row of a ``Report``: the identical operations that come from one line of code.
 
     Attributes:
         op: The stock primitive's name.
@@ -29,10 +37,15 @@ class Entry:
         algorithm: What a swapped convolution runs as. Otherwise ``None``.
         reason: Why it was left, or why that algorithm was chosen.
         count: How often it occurs in the program. A loop's body counts once.
+
+    Examples:
+        >>> (entry,) = accelerate(jnp.sort).report(jnp.ones((2, 5))).swapped
+        >>> entry.op, entry.shapes, entry.count
+        ('sort', ((2, 5),), 1)
     """
 
     op: str
-    shapes: tuple[tuple[int, ...], ...]
+    shapes: tuple[Shape, ...]
     source: str
     algorithm: str | None = None
     reason: str = ""
@@ -41,72 +54,97 @@ class Entry:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What ``accelerate(fn).report`` found, in the program's order. It prints as a table."""
+    """The result of ``accelerate(fn).report``, in program order. It prints as a table.
+
+    Attributes:
+        swapped: The operations that run in a tuned form.
+        left: The operations that may be slow but stay as they are, each with its reason.
+
+    Examples:
+        >>> report = accelerate(lambda x: jax.lax.approx_max_k(jnp.sort(x), 2)).report(jnp.ones(5))
+        >>> [entry.op for entry in report.swapped]
+        ['sort']
+        >>> [(entry.op, entry.reason) for entry in report.left]
+        [('approx_top_k', 'it has no tuned form; ops.top_k is exact')]
+    """
 
     swapped: list[Entry]
     left: list[Entry]
 
     def __repr__(self) -> str:
-        swapped = _table("swapped", self.swapped, "algorithm")
-        return "\n".join([*swapped, *_table("left", self.left, "reason")])
+        swapped = _format_table("swapped", self.swapped, "algorithm")
+        return "\n".join([*swapped, *_format_table("left", self.left, "reason")])
 
 
-def report_on(jaxpr: Jaxpr) -> Report:
-    counts = Counter(_findings(jaxpr, "", mapped=False, closed=None))
-    entries = [(done, replace(entry, count=count)) for (done, entry), count in counts.items()]
-    return Report([e for done, e in entries if done], [e for done, e in entries if not done])
+def make_report(jaxpr: Jaxpr) -> Report:
+    """Returns the report for a jaxpr that has not been rewritten."""
+    report = Report(swapped=[], left=[])
+    for (is_swapped, entry), count in Counter(_find_entries(jaxpr)).items():
+        (report.swapped if is_swapped else report.left).append(replace(entry, count=count))
+    return report
 
 
-def _findings(
-    jaxpr: Jaxpr, caller: str, mapped: bool, closed: str | None
+def _find_entries(
+    jaxpr: Jaxpr, caller: str = "", in_vmap: bool = False, blocker: str | None = None
 ) -> Iterator[tuple[bool, Entry]]:
-    """Whether each is swapped. ``closed`` names a primitive around them that is not entered."""
-    for eqn in with_padding_joined(jaxpr.eqns):
-        name, reason = eqn.primitive.name, obstacle(eqn)
-        within_vmap = mapped or under_vmap(eqn)
+    """Yields whether each operation worth reporting is swapped, and its entry, at any depth.
+
+    Args:
+        jaxpr: The equations to search.
+        caller: The source line of the equation that holds ``jaxpr``.
+        in_vmap: Whether that equation was traced under ``vmap``.
+        blocker: The name of an enclosing primitive that ``accelerate`` does not enter.
+    """
+    for eqn in fold_pads_into_window_sums(jaxpr.eqns):
+        name, reason = eqn.primitive.name, find_obstacle(eqn)
+        eqn_in_vmap = in_vmap or has_vmap_scope(eqn)
         try:
-            functions = _functions(eqn)
-        except NameError:
-            functions, reason = [], "it is rewritten, but its collectives keep it from being listed"
-        if not (reason or functions or has_swap(eqn)):
+            inner_jaxprs = _find_inner_jaxprs(eqn)
+        except NameError:  # a collective's axis is not bound here
+            inner_jaxprs = []
+            reason = "it is rewritten, but its collectives keep it from being listed"
+        if not (reason or inner_jaxprs or has_replacement(eqn)):
             continue
         shapes = tuple(getattr(x.aval, "shape", ()) for x in eqn.invars)
-        entry = Entry(name, shapes, _source(eqn, caller))
-        if closed and has_swap(eqn):
-            reason = f"it is inside {closed}, which accelerate cannot enter"
+        entry = Entry(name, shapes, _find_source_line(eqn, caller))
+        if blocker and has_replacement(eqn):
+            reason = f"it is inside {blocker}, which accelerate cannot enter"
         if reason:
             yield False, replace(entry, reason=reason)
         elif eqn.primitive is lax.conv_general_dilated_p:
-            yield _convolution(swapped(eqn, within_vmap), entry)
-        elif has_swap(eqn):
+            yield _explain_conv(swap_eqn(eqn, eqn_in_vmap), entry)
+        elif has_replacement(eqn):
             yield True, entry
-        around = closed or (None if name in ENTERED else name)
-        for function in functions:
-            yield from _findings(function, entry.source, within_vmap, around)
+        inner_blocker = blocker or (None if name in ENTERED_PRIMITIVES else name)
+        for inner in inner_jaxprs:
+            yield from _find_entries(inner, entry.source, eqn_in_vmap, inner_blocker)
 
 
-def _functions(eqn: Any) -> list[Jaxpr]:
+def _find_inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Returns the jaxprs in ``eqn``. A ``linear_map`` holds a Python function, which is traced."""
     if eqn.primitive.name != "linear_map":
         return list(jaxprs_in_params(eqn.params))
-    types, split = [x.aval for x in eqn.invars], eqn.params["split"]
+    avals, split = get_avals(eqn.invars), eqn.params["split"]
     with eqn.ctx.manager:
-        return [jax.make_jaxpr(eqn.params["forward"])(types[:split], types[split:]).jaxpr]
+        return [jax.make_jaxpr(eqn.params["forward"])(avals[:split], avals[split:]).jaxpr]
 
 
-def _convolution(eqn: Any, entry: Entry) -> tuple[bool, Entry]:
-    types = (x.aval for x in eqn.invars)
-    operands = (jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=t.sharding) for t in types)
+def _explain_conv(eqn: JaxprEqn, entry: Entry) -> tuple[bool, Entry]:
+    """Returns whether the planner changes a convolution, and ``entry`` with its choice."""
+    operands = (
+        jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding)
+        for aval in get_avals(eqn.invars)
+    )
     with eqn.ctx.manager:
         choice = explain_eqn(eqn, resolve_mesh(*operands))
-    tuned = choice.algorithm != UNCHANGED
-    return tuned, replace(
-        entry, algorithm=choice.algorithm if tuned else None, reason=choice.reason
-    )
+    is_swapped = choice.algorithm != UNCHANGED
+    algorithm = choice.algorithm if is_swapped else None
+    return is_swapped, replace(entry, algorithm=algorithm, reason=choice.reason)
 
 
-def _source(eqn: JaxprEqn, caller: str) -> str:
-    """The innermost line of the user's, else the line that called the function around it."""
-    standard = sysconfig.get_path("stdlib")
+def _find_source_line(eqn: JaxprEqn, caller: str) -> str:
+    """Returns the innermost ``file:line`` of user code behind ``eqn``, or else ``caller``."""
+    stdlib = sysconfig.get_path("stdlib")
     libraries = library_paths()
     traceback: Any = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
@@ -114,18 +152,20 @@ def _source(eqn: JaxprEqn, caller: str) -> str:
         if caller and frame.function_name.startswith("trace_to_jaxpr"):
             break
         file = frame.file_name
-        if not file.startswith(libraries) and os.path.dirname(file) != standard:
+        if not file.startswith(libraries) and os.path.dirname(file) != stdlib:
             return f"{file}:{frame.line_num}"
     return caller or "unknown"
 
 
-def _table(title: str, entries: list[Entry], remark: str) -> list[str]:
+def _format_table(title: str, entries: list[Entry], last_column: str) -> list[str]:
+    """Returns the lines of a table. ``last_column`` names the attribute that it ends with."""
     if not entries:
         return [f"Nothing {title}."]
-    rows = [(title, "count", "shapes", "source", remark)]
+    rows = [(title, "count", "shapes", "source", last_column)]
     for entry in entries:
         shapes = " ".join("x".join(map(str, shape)) for shape in entry.shapes if shape)
         source = os.path.basename(entry.source)
-        rows.append((entry.op, str(entry.count), shapes, source, getattr(entry, remark) or ""))
+        rows.append((entry.op, str(entry.count), shapes, source, getattr(entry, last_column) or ""))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map("{:{}{}}".format, row, "<><<<", widths)).rstrip() for row in rows]
+    alignments = "<><<<"
+    return ["  ".join(map("{:{}{}}".format, row, alignments, widths)).rstrip() for row in rows]

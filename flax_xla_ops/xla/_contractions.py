@@ -1,7 +1,7 @@
 """Convolutions, dot products and einsum."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,209 +13,288 @@ from flax_xla_ops import ops
 from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.windows import dilated_size
 from flax_xla_ops.xla._arguments import checks as check
-from flax_xla_ops.xla._arguments.dimension_numbers import conv_numbers, dot_numbers, precision
+from flax_xla_ops.xla._arguments.dimension_numbers import parse_conv_numbers, parse_dot_numbers
+from flax_xla_ops.xla._arguments.dtypes import cast, contraction_dtypes
+from flax_xla_ops.xla._arguments.errors import describe_in_errors
+from flax_xla_ops.xla._arguments.precision import parse_precision
+from flax_xla_ops.xla._arguments.types import (
+    ConvNumbers,
+    DotNumbers,
+    PrecisionConfig,
+    StaticInt,
+    StaticIntMatrix,
+    StaticInts,
+)
 from flax_xla_ops.xla._decorators import xla_op
-
-
-class XlaBroadcastHelperOutput(NamedTuple):
-    lhs_output: jax.Array
-    rhs_output: jax.Array
 
 
 @xla_op
 def xla_conv(
     lhs: ArrayLike,
     rhs: ArrayLike,
-    window_strides: Any,
-    padding: Any,
-    lhs_dilation: Any,
-    rhs_dilation: Any,
-    feature_group_count: Any,
-    dimension_numbers: Any,
-    precision_config: Any,
+    window_strides: StaticInts,
+    padding: StaticIntMatrix,
+    lhs_dilation: StaticInts | None,
+    rhs_dilation: StaticInts | None,
+    feature_group_count: StaticInt,
+    dimension_numbers: ConvNumbers,
+    precision_config: PrecisionConfig,
     name: str | None = None,
 ) -> jax.Array:
-    """``ops.conv_general_dilated``. A kernel longer than the input gives an empty result.
+    """Convolves ``lhs`` with the kernel ``rhs``, as ``ops.conv_general_dilated`` does.
 
-    ``padding`` is ``[spatial, 2]`` and may be negative. An empty dilation means ones.
+    Args:
+        lhs: The input, of rank 3 or more.
+        rhs: The kernel, with the rank and dtype of ``lhs``.
+        window_strides: One stride for each spatial dimension.
+        padding: ``(low, high)`` for each spatial dimension. Negative padding crops.
+        lhs_dilation: The input's dilation along each spatial dimension. Empty means ones.
+        rhs_dilation: The kernel's dilation along each spatial dimension. Empty means ones.
+        feature_group_count: The number of groups that the features are divided into.
+        dimension_numbers: A ``ConvolutionDimensionNumbers`` proto, its bytes, or lax's form.
+        precision_config: A ``PrecisionConfig`` proto, its bytes, or lax's ``precision``.
+        name: An optional ``jax.named_scope`` for the op.
+
+    Returns:
+        The convolution, in the operands' dtype. It is empty if the kernel is longer than the
+        padded input.
+
+    Examples:
+        >>> x, kernel = jnp.array([[[1, 2, 3, 4]]]), jnp.array([[[1, 10]]])
+        >>> print(xla_conv(x, kernel, [1], [[0, 0]], [], [], 1, ("NCW", "OIW", "NCW"), b""))
+        [[[21 32 43]]]
     """
-    lhs, rhs = check.alike({"lhs": lhs, "rhs": rhs}, "numbers")
-    geometry = window_strides, padding, lhs_dilation, rhs_dilation, feature_group_count, 1
-    return _conv(*geometry, dimension_numbers, precision_config, lhs, rhs, None)
+    lhs, rhs = check.same_dtype({"lhs": lhs, "rhs": rhs}, "numbers")
+    return _conv(
+        lhs,
+        rhs,
+        window_strides=window_strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        feature_group_count=feature_group_count,
+        batch_group_count=1,
+        dimension_numbers=dimension_numbers,
+        precision_config=precision_config,
+    )
 
 
 @xla_op
 def xla_conv_v2(
     lhs: ArrayLike,
     rhs: ArrayLike,
-    window_strides: Any,
-    padding: Any,
-    lhs_dilation: Any,
-    rhs_dilation: Any,
-    feature_group_count: Any,
-    dimension_numbers: Any,
-    precision_config: Any,
+    window_strides: StaticInts,
+    padding: StaticIntMatrix,
+    lhs_dilation: StaticInts | None,
+    rhs_dilation: StaticInts | None,
+    feature_group_count: StaticInt,
+    dimension_numbers: ConvNumbers,
+    precision_config: PrecisionConfig,
     preferred_element_type: DTypeLike,
-    batch_group_count: Any = 1,
+    batch_group_count: StaticInt = 1,
     name: str | None = None,
 ) -> jax.Array:
-    """``xla_conv`` with batch groups, operands of different dtypes, and any result dtype."""
-    geometry = window_strides, padding, lhs_dilation, rhs_dilation
-    groups = feature_group_count, batch_group_count
+    """Convolves as ``xla_conv`` does, with batch groups and any operand and result dtypes.
 
-    def conv(*operands: Any) -> jax.Array:
-        return _conv(*geometry, *groups, dimension_numbers, precision_config, *operands)
+    Args:
+        lhs: The input, of rank 3 or more.
+        rhs: The kernel, with the rank of ``lhs``. Its dtype may differ.
+        window_strides: As in ``xla_conv``.
+        padding: As in ``xla_conv``.
+        lhs_dilation: As in ``xla_conv``.
+        rhs_dilation: As in ``xla_conv``.
+        feature_group_count: As in ``xla_conv``.
+        dimension_numbers: As in ``xla_conv``.
+        precision_config: As in ``xla_conv``.
+        preferred_element_type: The result's dtype. It may have fewer bits than the operands',
+            and integers then wrap.
+        batch_group_count: The number of groups that the batch is divided into.
+        name: An optional ``jax.named_scope`` for the op.
 
-    return _in_dtype(conv, lhs, rhs, preferred_element_type)
+    Returns:
+        The convolution, in ``preferred_element_type``.
+
+    Examples:
+        >>> x, kernel = jnp.array([[[100, 100]]], "int8"), jnp.array([[[1, 200]]], "uint8")
+        >>> numbers = ("NCW", "OIW", "NCW")
+        >>> print(xla_conv_v2(x, kernel, [1], [[0, 0]], [], [], 1, numbers, b"", "int32"))
+        [[[20100]]]
+    """
+    conv = partial(
+        _conv,
+        window_strides=window_strides,
+        padding=padding,
+        lhs_dilation=lhs_dilation,
+        rhs_dilation=rhs_dilation,
+        feature_group_count=feature_group_count,
+        batch_group_count=batch_group_count,
+        dimension_numbers=dimension_numbers,
+        precision_config=precision_config,
+    )
+    return _contract_mixed_dtypes(conv, lhs, rhs, preferred_element_type)
 
 
 @xla_op
 def xla_dot(
     lhs: ArrayLike,
     rhs: ArrayLike,
-    dimension_numbers: Any,
-    precision_config: Any,
+    dimension_numbers: DotNumbers,
+    precision_config: PrecisionConfig,
     name: str | None = None,
 ) -> jax.Array:
-    """``lax.dot_general``. Empty ``dimension_numbers`` give the outer product.
+    """Contracts two arrays, as ``lax.dot_general`` does.
+
+    Args:
+        lhs: An array.
+        rhs: An array with the dtype of ``lhs``.
+        dimension_numbers: A ``DotDimensionNumbers`` proto, its bytes, or lax's form. An empty
+            proto gives the outer product.
+        precision_config: A ``PrecisionConfig`` proto, its bytes, or lax's ``precision``.
+        name: An optional ``jax.named_scope`` for the op.
+
+    Returns:
+        An array with the batch dimensions, then the free ones of ``lhs``, then those of ``rhs``.
 
     Examples:
         >>> print(xla_dot(jnp.array([1, 2]), jnp.array([3, 4]), b"", b""))
         [[3 4]
          [6 8]]
     """
-    lhs, rhs = check.alike({"lhs": lhs, "rhs": rhs}, "numbers")
-    return _dot(dimension_numbers, precision_config, lhs, rhs, None)
+    lhs, rhs = check.same_dtype({"lhs": lhs, "rhs": rhs}, "numbers")
+    return _dot(lhs, rhs, dimension_numbers=dimension_numbers, precision_config=precision_config)
 
 
 @xla_op
 def xla_dot_v2(
     lhs: ArrayLike,
     rhs: ArrayLike,
-    dimension_numbers: Any,
-    precision_config: Any,
+    dimension_numbers: DotNumbers,
+    precision_config: PrecisionConfig,
     preferred_element_type: DTypeLike,
     name: str | None = None,
 ) -> jax.Array:
-    """``xla_dot`` with operands of different dtypes, and any result dtype. Integers wrap."""
+    """Contracts two arrays as ``xla_dot`` does, with any operand and result dtypes.
 
-    def dot(*operands: Any) -> jax.Array:
-        return _dot(dimension_numbers, precision_config, *operands)
+    Args:
+        lhs: An array.
+        rhs: An array, whose dtype may differ from that of ``lhs``.
+        dimension_numbers: As in ``xla_dot``.
+        precision_config: As in ``xla_dot``.
+        preferred_element_type: The result's dtype. It may have fewer bits than the operands',
+            and integers then wrap.
+        name: An optional ``jax.named_scope`` for the op.
 
-    return _in_dtype(dot, lhs, rhs, preferred_element_type)
+    Returns:
+        The contraction, in ``preferred_element_type``.
+
+    Examples:
+        >>> a, b = jnp.array([100, 100], "int8"), jnp.array([1, 200], "uint8")
+        >>> print(xla_dot_v2(a, b, (([0], [0]), ([], [])), b"", "int32"))
+        20100
+    """
+    dot = partial(_dot, dimension_numbers=dimension_numbers, precision_config=precision_config)
+    return _contract_mixed_dtypes(dot, lhs, rhs, preferred_element_type)
 
 
 @xla_op
 def xla_einsum(a: ArrayLike, b: ArrayLike, equation: str, name: str | None = None) -> jax.Array:
-    """``ops.einsum`` of two operands."""
-    a, b = check.alike({"a": a, "b": b}, "numbers")
-    text = equation.decode() if isinstance(equation, bytes) else equation
-    if not isinstance(text, str) or text.count(",") != 1:
-        raise ValueError(f"equation is {equation!r}. Pass one for two operands, like 'ab,bc->ac'.")
-    with check.fitting(a=a, b=b, equation=text):
-        return ops.einsum(text, a, b)
+    """Evaluates an Einstein summation of two operands, as ``ops.einsum`` does.
 
+    Args:
+        a: The first operand.
+        b: The second operand, with the dtype of ``a``.
+        equation: Subscripts such as ``"ab,bc->ac"``. They may repeat labels and use ``...``.
+        name: An optional ``jax.named_scope`` for the op.
 
-@xla_op
-def xla_broadcast_helper(
-    lhs: ArrayLike, rhs: ArrayLike, broadcast_dims: Any, name: str | None = None
-) -> XlaBroadcastHelperOutput:
-    """Reshapes the operand of lower rank to the other's, so that the two broadcast.
+    Returns:
+        An array with the dimensions that the equation's output names.
 
-    Its dimension ``i`` goes to ``broadcast_dims[i]``, and the others are 1. With an empty
-    list, the ranks are equal or one operand is a scalar, and both come back unchanged.
+    Examples:
+        >>> print(xla_einsum(jnp.array([[1, 2], [3, 4]]), jnp.array([1, 10]), "ab,b->a"))
+        [21 43]
     """
-    lhs, rhs = check.alike({"lhs": lhs, "rhs": rhs})
-    dims = check.constant("broadcast_dims", broadcast_dims, [None], least=0)
-    low, high = (lhs, rhs) if lhs.ndim < rhs.ndim else (rhs, lhs)
-    if not dims and low.ndim in (0, high.ndim):
-        return XlaBroadcastHelperOutput(lhs, rhs)
-    if len(dims) != low.ndim or list(dims) != sorted(set(dims)) or dims[-1] >= high.ndim:
-        raise ValueError(
-            f"broadcast_dims is {list(dims)}, but lhs and rhs have shapes {lhs.shape} and "
-            f"{rhs.shape}. Pass {low.ndim} increasing dimensions below {high.ndim}."
-        )
-    raised = jnp.expand_dims(low, [dim for dim in range(high.ndim) if dim not in dims])
-    with check.fitting(lhs=lhs, rhs=rhs, broadcast_dims=dims):
-        jnp.broadcast_shapes(raised.shape, high.shape)
-    return XlaBroadcastHelperOutput(*((raised, rhs) if lhs.ndim < rhs.ndim else (lhs, raised)))
+    a, b = check.same_dtype({"a": a, "b": b}, "numbers")
+    subscripts = equation.decode() if isinstance(equation, bytes) else equation
+    if not isinstance(subscripts, str) or subscripts.count(",") != 1:
+        raise ValueError(f"equation is {equation!r}. Pass one for two operands, like 'ab,bc->ac'.")
+    with describe_in_errors(a=a, b=b, equation=subscripts):
+        return ops.einsum(subscripts, a, b)
 
 
-def _in_dtype(contract: Callable[..., jax.Array], lhs: Any, rhs: Any, preferred: Any) -> jax.Array:
-    """Calls ``contract(lhs, rhs, accumulator)`` in dtypes that lax takes and that lose nothing."""
-    wanted = check.dtype_of("preferred_element_type", preferred, "numbers")
-    wanted = jax.dtypes.canonicalize_dtype(wanted)
+def _contract_mixed_dtypes(
+    contract: Callable[[jax.Array, jax.Array, np.dtype], jax.Array],
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    preferred_element_type: DTypeLike,
+) -> jax.Array:
+    """Calls ``contract(lhs, rhs, accumulator)`` in dtypes that lax accepts, then casts."""
+    result_dtype = jax.dtypes.canonicalize_dtype(
+        check.dtype("preferred_element_type", preferred_element_type, "numbers")
+    )
     lhs, rhs = check.array("lhs", lhs, "numbers"), check.array("rhs", rhs, "numbers")
-    if wanted.kind != "c" and (jnp.iscomplexobj(lhs) or jnp.iscomplexobj(rhs)):
-        raise TypeError(f"preferred_element_type is {wanted}, but an operand is complex.")
-    common = _holding(lhs.dtype, rhs.dtype)
-    total = _holding(common, wanted)
-    # lax widens by itself only within one family of dtypes.
-    families = jnp.floating, jnp.signedinteger, jnp.unsignedinteger
-    if not any(jnp.issubdtype(common, f) and jnp.issubdtype(total, f) for f in families):
-        common = total
-    lhs, rhs = (check.cast_to(common, x) for x in (lhs, rhs))
-    return check.cast_to(wanted, contract(lhs, rhs, total))
+    if result_dtype.kind != "c" and (jnp.iscomplexobj(lhs) or jnp.iscomplexobj(rhs)):
+        raise TypeError(f"preferred_element_type is {result_dtype}, but an operand is complex.")
+    operand_dtype, accumulator = contraction_dtypes(lhs.dtype, rhs.dtype, result_dtype)
+    result = contract(cast(lhs, operand_dtype), cast(rhs, operand_dtype), accumulator)
+    return cast(result, result_dtype)
 
 
-def _holding(a: np.dtype, b: np.dtype) -> np.dtype:
-    """A dtype that holds both. Integers wrap alike in any dtype that is wide enough."""
-    if a == b:
-        return a
-    if a.kind in "iu" and b.kind in "iu":
-        both = jnp.promote_types(a, b)
-        return jax.dtypes.canonicalize_dtype(both if both.kind in "iu" else np.int64)
-    return jnp.result_type(*(x if x.itemsize > 2 else np.float32 for x in (a, b)), np.float32)
-
-
-def _dot(numbers: Any, config: Any, lhs: jax.Array, rhs: jax.Array, total: Any) -> jax.Array:
-    numbers, exactness = dot_numbers(numbers), precision(config)
-    with check.fitting(lhs=lhs, rhs=rhs, dimension_numbers=numbers):
-        return ops.dot_general(lhs, rhs, numbers, exactness, total)
+def _dot(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    accumulator: np.dtype | None = None,
+    *,
+    dimension_numbers: DotNumbers,
+    precision_config: PrecisionConfig,
+) -> jax.Array:
+    numbers, precision = parse_dot_numbers(dimension_numbers), parse_precision(precision_config)
+    with describe_in_errors(lhs=lhs, rhs=rhs, dimension_numbers=numbers):
+        return ops.dot_general(lhs, rhs, numbers, precision, accumulator)
 
 
 def _conv(
-    strides: Any,
-    padding: Any,
-    lhs_dilation: Any,
-    dilation: Any,
-    feature_groups: Any,
-    batch_groups: Any,
-    numbers: Any,
-    config: Any,
     lhs: jax.Array,
     rhs: jax.Array,
-    total: Any,
+    accumulator: np.dtype | None = None,
+    *,
+    window_strides: StaticInts,
+    padding: StaticIntMatrix,
+    lhs_dilation: StaticInts | None,
+    rhs_dilation: StaticInts | None,
+    feature_group_count: StaticInt,
+    batch_group_count: StaticInt,
+    dimension_numbers: ConvNumbers,
+    precision_config: PrecisionConfig,
 ) -> jax.Array:
     if lhs.ndim < 3 or lhs.ndim != rhs.ndim:
         raise ValueError(
             f"lhs has shape {lhs.shape} and rhs {rhs.shape}. Give them one rank, of at least 3."
         )
-    rank, numbers, exactness = lhs.ndim - 2, conv_numbers(numbers, lhs.ndim), precision(config)
-    if isinstance(exactness, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        exactness = lax.Precision.HIGHEST  # XLA has algorithms only for dots
-    strides = check.constant("window_strides", strides, [rank], least=1)
-    padding = check.constant("padding", padding, [rank, 2])
-    lhs_dilation = check.ones_if_empty("lhs_dilation", lhs_dilation, rank)
-    dilation = check.ones_if_empty("rhs_dilation", dilation, rank)
-    groups = (
-        check.constant("feature_group_count", feature_groups, [], least=1),
-        check.constant("batch_group_count", batch_groups, [], least=1),
+    spatial_rank = lhs.ndim - 2
+    numbers = parse_conv_numbers(dimension_numbers, lhs.ndim)
+    precision = parse_precision(precision_config)
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        precision = lax.Precision.HIGHEST  # XLA has algorithms only for dots
+    strides = check.constant("window_strides", window_strides, [spatial_rank], least=1)
+    pads = check.constant("padding", padding, [spatial_rank, 2])
+    dilations = (
+        check.dilations("lhs_dilation", lhs_dilation, spatial_rank),
+        check.dilations("rhs_dilation", rhs_dilation, spatial_rank),
+    )
+    group_counts = (
+        check.constant("feature_group_count", feature_group_count, [], least=1),
+        check.constant("batch_group_count", batch_group_count, [], least=1),
     )
 
-    # ops refuses a kernel that fits nowhere; lax gives the empty result.
-    sizes = [
-        dilated_size(lhs.shape[dim], n)
-        for dim, n in zip(numbers.lhs_spec[2:], lhs_dilation, strict=True)
+    # ops rejects a kernel that is longer than the padded input, where lax gives the empty result.
+    input_sizes = map(dilated_size, [lhs.shape[d] for d in numbers.lhs_spec[2:]], dilations[0])
+    kernel_sizes = map(dilated_size, [rhs.shape[d] for d in numbers.rhs_spec[2:]], dilations[1])
+    margins = [
+        size + sum(pad) - kernel_size
+        for size, pad, kernel_size in zip(input_sizes, pads, kernel_sizes, strict=True)
     ]
-    spans = [
-        dilated_size(rhs.shape[d], n) for d, n in zip(numbers.rhs_spec[2:], dilation, strict=True)
-    ]
-    rooms = [
-        size + sum(ends) - span for size, ends, span in zip(sizes, padding, spans, strict=True)
-    ]
-    library = lax if any(is_static(room) and room < 0 for room in rooms) else ops
-    with check.fitting(lhs=lhs, rhs=rhs, dimension_numbers=numbers):
+    library = lax if any(is_static(margin) and margin < 0 for margin in margins) else ops
+    with describe_in_errors(lhs=lhs, rhs=rhs, dimension_numbers=numbers):
         return library.conv_general_dilated(
-            lhs, rhs, strides, padding, lhs_dilation, dilation, numbers, *groups, exactness, total
+            lhs, rhs, strides, pads, *dilations, numbers, *group_counts, precision, accumulator
         )

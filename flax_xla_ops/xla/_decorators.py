@@ -1,58 +1,53 @@
-"""What every ``xla_*`` function shares: its name in errors and profiles, and its twin."""
+"""What every ``xla_*`` function shares: its name in errors, its scope and its CamelCase alias."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
+from flax_xla_ops._core.types import Function
 from flax_xla_ops.spmd._shards.per_shard import takes_shards
-
-Op = TypeVar("Op", bound=Callable[..., Any])
-
-
-@contextmanager
-def blaming(culprit: str) -> Iterator[None]:
-    """Puts ``culprit`` before the message of any error about arguments."""
-    try:
-        yield
-    except (TypeError, ValueError, IndexError, OverflowError, NotImplementedError) as error:
-        error.args = (f"{culprit}: {error}",)
-        raise
+from flax_xla_ops.xla._arguments.errors import prefix_errors
 
 
-def xla_op(function: Op) -> Op:
-    """An op that, given ``Shards``, runs on each device's local arrays."""
+def xla_op(function: Function) -> Function:
+    """Defines an op that, given ``Shards``, runs on each device's local arrays."""
     return xla_op_across_devices(takes_shards(function))
 
 
-def xla_op_across_devices(function: Op) -> Op:
-    """Runs an op in the scope of its ``name`` argument, and names it in errors."""
-    return cast(Op, _named(function, function.__name__, inspect.signature(function)))
+def xla_op_across_devices(function: Function) -> Function:
+    """Defines an op that handles ``Shards`` itself."""
+    return cast(Function, _make_op(function, function.__name__, inspect.signature(function)))
 
 
 def make_camel_case_alias(op: Callable[..., Any]) -> Callable[..., Any]:
-    """``XlaConvV2`` from ``xla_conv_v2``: the same op, taking only keywords."""
+    """Returns a keyword-only alias of ``op``, such as ``XlaConvV2`` for ``xla_conv_v2``."""
     words = op.__name__.split("_")
-    title = "".join("ND" if word == "nd" else word.capitalize() for word in words)
+    alias_name = "".join("ND" if word == "nd" else word.capitalize() for word in words)
     signature = inspect.signature(op)
     keywords = [p.replace(kind=p.KEYWORD_ONLY) for p in signature.parameters.values()]
-    twin = _named(vars(op)["__wrapped__"], title, signature.replace(parameters=keywords))
-    twin.__doc__ = f"``{op.__name__}``, taking only keywords."
-    twin.__module__ = "flax_xla_ops.xla"
-    return twin
+    alias = _make_op(vars(op)["__wrapped__"], alias_name, signature.replace(parameters=keywords))
+    summary = f"This alias of ``{op.__name__}`` takes only keywords."
+    alias.__doc__ = f"{summary}\n\n{inspect.getdoc(op) or ''}"
+    alias.__module__ = "flax_xla_ops.xla"
+    return alias
 
 
-def _named(function: Callable[..., Any], title: str, signature: inspect.Signature) -> Any:
+def _make_op(
+    function: Callable[..., Any], op_name: str, signature: inspect.Signature
+) -> Callable[..., Any]:
+    """Wraps ``function`` to run in the scope of its ``name``, with ``op_name`` before errors."""
+
     @wraps(function)
     def op(*args: Any, **kwargs: Any) -> Any:
-        with blaming(title):
-            name = signature.bind(*args, **kwargs).arguments.get("name")
-            with jax.named_scope(name) if name else nullcontext():
+        with prefix_errors(op_name):
+            scope = signature.bind(*args, **kwargs).arguments.get("name")
+            with jax.named_scope(scope) if scope else nullcontext():
                 return function(*args, **kwargs)
 
-    op.__name__ = op.__qualname__ = title
+    op.__name__ = op.__qualname__ = op_name
     op.__signature__ = signature  # type: ignore[attr-defined]
     return op

@@ -1,7 +1,6 @@
-"""Reductions over dimensions and over windows. Reducers get scalars."""
+"""Reductions over whole dimensions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 from jax import lax
@@ -9,23 +8,35 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops import ops
 from flax_xla_ops._core.arguments import parse_dims
+from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.xla._arguments import checks as check
-from flax_xla_ops.xla._arguments.functions import adapted, as_list
-from flax_xla_ops.xla._bounded import BoundedArray, packed, unpacked
-from flax_xla_ops.xla._decorators import blaming, xla_op
-
-Data = ArrayLike | BoundedArray
+from flax_xla_ops.xla._arguments.errors import prefix_errors
+from flax_xla_ops.xla._arguments.functions import as_list, wrap_function
+from flax_xla_ops.xla._arguments.types import BinaryFunction, StaticInts, VariadicFunction
+from flax_xla_ops.xla._bounded import MaybeBounded, attach_sizes, detach_sizes
+from flax_xla_ops.xla._decorators import xla_op
 
 
 @xla_op
 def xla_reduce(
-    input: Data,
+    input: MaybeBounded,
     init_value: ArrayLike,
-    dimensions_to_reduce: Any,
-    reducer: Callable[[Any, Any], Any],
+    dimensions_to_reduce: StaticInts,
+    reducer: BinaryFunction,
     name: str | None = None,
-) -> Any:
-    """``ops.reduce`` of one array. With no dimensions, the input comes back.
+) -> PyTree:
+    """Reduces an array over some of its dimensions, as ``ops.reduce`` does.
+
+    Args:
+        input: An array, or a ``BoundedArray``, whose padding is skipped.
+        init_value: A scalar with the dtype of ``input``. It is applied exactly once.
+        dimensions_to_reduce: Distinct, non-negative dimensions, in any order. With none, ``input``
+            is returned unchanged.
+        reducer: An associative function of two scalars.
+        name: An optional ``jax.named_scope`` for the op.
+
+    Returns:
+        An array without the reduced dimensions, or a ``BoundedArray`` if a dynamic one remains.
 
     Examples:
         >>> print(xla_reduce(jnp.array([[1, 5], [3, 2]]), 0, [1], jnp.maximum))
@@ -36,114 +47,108 @@ def xla_reduce(
 
 @xla_op
 def xla_variadic_reduce(
-    input: Sequence[Data],
+    input: Sequence[MaybeBounded],
     init_value: Sequence[ArrayLike],
-    dimensions_to_reduce: Any,
-    reducer: Callable[..., Any],
+    dimensions_to_reduce: StaticInts,
+    reducer: VariadicFunction,
     name: str | None = None,
-) -> list[Any]:
-    """``xla_variadic_reduce_v2`` for arrays of one dtype."""
-    inputs, starts = check.numbered("input", input), check.numbered("init_value", init_value)
-    check.alike({label: unpacked(x)[0] for label, x in inputs.items()})
-    return _reduce(inputs, starts, dimensions_to_reduce, reducer)
+) -> list[PyTree]:
+    """Reduces several arrays of one shape and dtype together.
+
+    Args:
+        input: A list of plain or bounded arrays. ``xla_variadic_reduce_v2`` lets their dtypes
+            differ.
+        init_value: One scalar for each array.
+        dimensions_to_reduce: As in ``xla_reduce``.
+        reducer: Takes the scalars ``(a0, a1, ..., b0, b1, ...)``, and returns one for each array.
+        name: An optional ``jax.named_scope`` for the op.
+
+    Returns:
+        A list with one result for each array, as in ``xla_reduce``.
+
+    Examples:
+        >>> x = jnp.array([3, 1, 2])
+        >>> sum_and_max = lambda a0, a1, b0, b1: (a0 + b0, jnp.maximum(a1, b1))
+        >>> print(*xla_variadic_reduce([x, x], [0, 0], [0], sum_and_max))
+        6 3
+    """
+    inputs = check.named_items("input", input)
+    init_values = check.named_items("init_value", init_value)
+    check.same_dtype({label: detach_sizes(x)[0] for label, x in inputs.items()})
+    return _reduce(inputs, init_values, dimensions_to_reduce, reducer)
 
 
 @xla_op
 def xla_variadic_reduce_v2(
-    inputs: Sequence[Data],
+    inputs: Sequence[MaybeBounded],
     init_values: Sequence[ArrayLike],
-    dimensions_to_reduce: Any,
-    reducer: Callable[..., Any],
+    dimensions_to_reduce: StaticInts,
+    reducer: VariadicFunction,
     name: str | None = None,
-) -> list[Any]:
-    """Reduces arrays of one shape together. The reducer takes ``(a0, a1, ..., b0, b1, ...)``."""
-    named = check.numbered("inputs", inputs), check.numbered("init_values", init_values)
-    return _reduce(*named, dimensions_to_reduce, reducer)
+) -> list[PyTree]:
+    """Reduces several arrays of one shape together. Their dtypes may differ.
 
+    Args:
+        inputs: A list of plain or bounded arrays.
+        init_values: One scalar for each array, with that array's dtype.
+        dimensions_to_reduce: As in ``xla_reduce``.
+        reducer: Takes the scalars ``(a0, a1, ..., b0, b1, ...)``, and returns one for each array.
+        name: An optional ``jax.named_scope`` for the op.
 
-@xla_op
-def xla_reduce_window(
-    input: ArrayLike,
-    init_value: ArrayLike,
-    window_dimensions: Any,
-    window_strides: Any,
-    base_dilations: Any,
-    window_dilations: Any,
-    padding: Any,
-    computation: Callable[[Any, Any], Any],
-    name: str | None = None,
-) -> jax.Array:
-    """``ops.reduce_window``. A window longer than the input gives an empty result."""
-    x, start = check.alike({"input": input, "init_value": init_value})
-    return ops.reduce_window(
-        x,
-        check.scalar("init_value", start),
-        adapted("computation", computation),
-        *_windows(x, window_dimensions, window_strides, padding),
-        check.ones_if_empty("base_dilations", base_dilations, x.ndim),
-        check.ones_if_empty("window_dilations", window_dilations, x.ndim),
+    Returns:
+        A list with one result for each array, as in ``xla_reduce``.
+
+    Examples:
+        >>> argmax = lambda a, i, b, j: (jnp.maximum(a, b), jnp.where(a >= b, i, j))
+        >>> values, indices = jnp.array([0.5, 2.5, 1.5]), jnp.arange(3)
+        >>> print(*xla_variadic_reduce_v2([values, indices], [-jnp.inf, 0], [0], argmax))
+        2.5 1
+    """
+    return _reduce(
+        check.named_items("inputs", inputs),
+        check.named_items("init_values", init_values),
+        dimensions_to_reduce,
+        reducer,
     )
 
 
-@xla_op
-def xla_select_and_scatter(
-    operand: ArrayLike,
-    window_dimensions: Any,
-    window_strides: Any,
-    padding: Any,
-    source: ArrayLike,
-    init_value: ArrayLike,
-    select: Callable[[Any, Any], Any],
-    scatter: Callable[[Any, Any], Any],
-    name: str | None = None,
-) -> jax.Array:
-    """``ops.select_and_scatter``. With ``>=`` and a sum it is a max pool's gradient."""
-    x, source, start = check.alike({"operand": operand, "source": source, "init_value": init_value})
-    return ops.select_and_scatter(
-        x,
-        adapted("select", select),
-        *_windows(x, window_dimensions, window_strides, padding),
-        source,
-        check.scalar("init_value", start),
-        adapted("scatter", scatter),
-    )
-
-
-def _windows(x: jax.Array, window: Any, strides: Any, padding: Any) -> tuple[Any, Any, Any]:
-    return (
-        check.constant("window_dimensions", window, [x.ndim], least=1),
-        check.constant("window_strides", strides, [x.ndim], least=1),
-        check.constant("padding", padding, [x.ndim, 2]),
-    )
-
-
-def _reduce(inputs: dict[str, Any], starts: dict[str, Any], dims: Any, reducer: Any) -> list[Any]:
-    if len(inputs) != len(starts):
-        raise ValueError(f"There are {[*inputs]} but {[*starts]}. Pass one start for each array.")
-    arrays, scalars = {}, []
-    sizes: dict[int, jax.Array] = {}
-    for (label, value), (start_label, start) in zip(inputs.items(), starts.items(), strict=True):
-        value, own_sizes = unpacked(value)
-        arrays[label], start = check.alike({label: value, start_label: start})
-        scalars.append(check.scalar(start_label, start))
-        sizes |= own_sizes
-    shape = check.one_shape(arrays)
-    dims = check.constant("dimensions_to_reduce", dims, [None])
+def _reduce(
+    inputs: Mapping[str, MaybeBounded],
+    init_values: Mapping[str, ArrayLike],
+    dimensions_to_reduce: StaticInts,
+    reducer: VariadicFunction,
+) -> list[PyTree]:
+    """Reduces ``inputs`` together. The keys of both mappings are names for errors."""
+    if len(inputs) != len(init_values):
+        raise ValueError(
+            f"There are {[*inputs]} but {[*init_values]}. Pass one initial value for each array."
+        )
+    arrays, init_scalars = {}, []
+    dynamic_sizes: dict[int, jax.Array] = {}
+    for (label, value), (init_label, init) in zip(inputs.items(), init_values.items(), strict=True):
+        padded, sizes = detach_sizes(value)
+        arrays[label], init = check.same_dtype({label: padded, init_label: init})
+        init_scalars.append(check.scalar(init_label, init))
+        dynamic_sizes |= sizes
+    shape = check.same_shape(arrays)
+    dims = check.constant("dimensions_to_reduce", dimensions_to_reduce, [None])
     dims = parse_dims("dimensions_to_reduce", dims, len(shape))
-    combine = adapted("reducer", reducer, _flat)
+    combine = wrap_function("reducer", reducer, _call_reducer)
 
-    counts = None
-    for dim in sizes.keys() & dims:
-        leading = lax.broadcasted_iota("int32", shape, dim) < sizes[dim]
-        counts = leading if counts is None else counts & leading
+    mask = None
+    for dim in dynamic_sizes.keys() & dims:
+        is_valid = lax.broadcasted_iota("int32", shape, dim) < dynamic_sizes[dim]
+        mask = is_valid if mask is None else mask & is_valid
     results = list(arrays.values())
     if dims:
-        with blaming("with this reducer"):
-            results = ops.reduce(results, scalars, combine, dims, where=counts)
+        with prefix_errors("with this reducer"):
+            results = ops.reduce(results, init_scalars, combine, dims, where=mask)
     kept = [dim for dim in range(len(shape)) if dim not in dims]
-    left = {new: sizes[old] for new, old in enumerate(kept) if old in sizes}
-    return [packed(x, left) for x in results]
+    kept_sizes = {new: dynamic_sizes[old] for new, old in enumerate(kept) if old in dynamic_sizes}
+    return [attach_sizes(x, kept_sizes) for x in results]
 
 
-def _flat(reducer: Callable[..., Any], a: list[Any], b: list[Any]) -> list[Any]:
+def _call_reducer(
+    reducer: VariadicFunction, a: list[jax.Array], b: list[jax.Array]
+) -> list[ArrayLike]:
     return as_list(reducer(*a, *b))

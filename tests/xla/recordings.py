@@ -11,8 +11,8 @@ import ml_dtypes  # noqa: F401  (gives NumPy bfloat16)
 import numpy as np
 
 
-def functions(xp):
-    """The named functions, for ``xp``: ``jax.numpy`` or TensorFlow."""
+def make_functions(xp):
+    """Returns the functions that cases name, for ``xp``: ``jax.numpy`` or TensorFlow."""
 
     def argmax(v, i, w, j):
         first = (v > w) | (v == w) & (i < j)
@@ -41,9 +41,10 @@ def functions(xp):
     }
 
 
-def decoded(value, xp=None):
+def decode(value, xp=None):
+    """Returns the value that this JSON stands for. Functions are built on ``xp``."""
     if isinstance(value, list):
-        return [decoded(item, xp) for item in value]
+        return [decode(item, xp) for item in value]
     if not isinstance(value, dict):
         return value
     if "bytes" in value:
@@ -51,16 +52,17 @@ def decoded(value, xp=None):
     if "type" in value:
         return np.dtype(value["type"])
     if "function" in value:
-        return functions(xp)[value["function"]]
+        return make_functions(xp)[value["function"]]
     dtype = np.dtype(value["dtype"])
     data = [complex(*pair) for pair in value["data"]] if dtype.kind == "c" else value["data"]
     exact = dtype if dtype.kind in "iubc" else float
     return np.array(data, exact).astype(dtype).reshape(value["shape"])
 
 
-def encoded(value):
+def encode(value):
+    """Returns ``value`` in a form that JSON can store."""
     if isinstance(value, list | tuple):
-        return [encoded(item) for item in value]
+        return [encode(item) for item in value]
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     if isinstance(value, np.dtype):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flax_xla_ops
-from tests.xla.recordings import decoded
+from tests.xla.recordings import decode
 
 CASES = [
     case
@@ -19,7 +19,7 @@ CASES = [
 CONSTANTS = {"padding", "feature_group_count", "broadcast_dims", "shape"}
 
 
-def under_jit(op, kwargs):
+def call_under_jit(op, kwargs):
     def is_data(key):
         leaves = jax.tree.leaves(kwargs[key])
         return key not in CONSTANTS and leaves and isinstance(leaves[0], np.ndarray)
@@ -73,10 +73,10 @@ COMPARISONS = {"exact": assert_exact, "close": assert_close, "eig": assert_eig, 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["op"])
 def test_matches_tensorflow(case):
-    kwargs = {key: decoded(value, jnp) for key, value in case["kwargs"].items()}
-    want, op = decoded(case["expected"]), getattr(flax_xla_ops, case["op"])
+    kwargs = {key: decode(value, jnp) for key, value in case["kwargs"].items()}
+    want, op = decode(case["expected"]), getattr(flax_xla_ops, case["op"])
     with jax.enable_x64("uint64" in json.dumps(case)):
-        for result in op(**kwargs), under_jit(op, kwargs):
+        for result in op(**kwargs), call_under_jit(op, kwargs):
             got = [
                 np.asarray(x) for x in (result if isinstance(result, list | tuple) else [result])
             ]

@@ -10,51 +10,59 @@ import numpy as np
 
 from flax_xla_ops._core.pytrees import is_variable
 
-ATOMS = frozenset({NoneType, bool, int, str, type, FunctionType})
-"""Common types that hold nothing."""
+ATOMIC_TYPES = frozenset({NoneType, bool, int, str, type, FunctionType})
+"""Common types that are never searched."""
 
-# The search runs on every call, and a logger or a data loader leads on to much of the process.
-_MOST_NESTED_OBJECTS = 3
+# The search runs on every call, and a logger or a data loader can reach much of the process.
+_MAX_OBJECT_DEPTH = 3
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
+    """Returns whether ``x`` is an array that JAX can trace, or a ``jax.Ref``."""
     if isinstance(x, np.ndarray):
-        return x.dtype.kind not in "OSUTMm"
+        return x.dtype.kind not in "OSUTMm"  # objects, strings and times
     return isinstance(x, jax.Array | jax.Ref)
 
 
-def is_nnx_object(x: Any) -> bool:
-    """Modules, optimizers and ``Rngs``, whether or not their class is a pytree."""
+def is_nnx_object(x: object) -> bool:
+    """Returns whether ``x`` is an NNX module, optimizer or ``Rngs``, be it a pytree or not."""
     return type(type(x)).__module__.startswith("flax.nnx") and not is_variable(x)
 
 
-def is_state(x: Any) -> bool:
+def is_state(x: object) -> bool:
+    """Returns whether ``x`` is a JAX array, or an NNX variable or object."""
     return is_variable(x) or is_nnx_object(x) or isinstance(x, jax.Array)
 
 
-def is_plain(x: Any) -> bool:
-    """Whether an object's attributes are all that there is to it."""
+def is_plain_object(x: object) -> bool:
+    """Returns whether ``x`` can be rebuilt from its class and its ``__dict__``."""
     return type(x).__new__ in (object.__new__, SimpleNamespace.__new__) and hasattr(x, "__dict__")
 
 
-def parts(x: Any) -> Iterable[Any]:
-    """What an object that is no pytree holds, if a copy of it can be made from that."""
+def get_members(x: object) -> Iterable[Any]:
+    """Returns what a method, a ``partial`` or a plain object is built from. Others give nothing."""
     if isinstance(x, MethodType):
         return x.__func__, x.__self__
     if type(x) is partial:
         return x.func, x.args, x.keywords
-    return vars(x).values() if is_plain(x) else ()
+    return vars(x).values() if is_plain_object(x) else ()
 
 
-def holds(is_wanted: Callable[[Any], bool], x: Any, depth: int = _MOST_NESTED_OBJECTS) -> bool:
+def contains(predicate: Callable[[Any], bool], x: object, depth: int = _MAX_OBJECT_DEPTH) -> bool:
+    """Returns whether ``x`` or anything in it satisfies ``predicate``.
+
+    ``depth`` limits the nesting of objects that are not pytrees.
+    """
     if isinstance(x, dict):  # JAX would refuse keys that it cannot sort
         children: Iterable[Any] = x.values()
     elif isinstance(x, list | tuple):
         children = x
-    elif is_wanted(x):
+    elif predicate(x):
         return True
     elif jax.tree_util.all_leaves([x]):
-        children, depth = parts(x) if depth else (), depth - 1
+        children, depth = get_members(x) if depth else (), depth - 1
     else:
         children = jax.tree.leaves(x, lambda child: child is not x)
-    return any(holds(is_wanted, child, depth) for child in children if type(child) not in ATOMS)
+    return any(
+        contains(predicate, child, depth) for child in children if type(child) not in ATOMIC_TYPES
+    )

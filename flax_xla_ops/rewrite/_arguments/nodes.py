@@ -1,4 +1,4 @@
-"""The kinds of container that a call's arrays lie in: how each is opened, made and updated."""
+"""The types of container in a call's arguments, and how each is flattened, rebuilt and updated."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -6,158 +6,174 @@ from types import MethodType
 from typing import Any, TypeAlias
 
 import jax
+from jax.tree_util import KeyPath, PyTreeDef
 
 from flax_xla_ops._core.pytrees import is_variable
 from flax_xla_ops.rewrite._arguments.contents import (
-    holds,
+    contains,
+    get_members,
     is_array,
     is_nnx_object,
-    is_plain,
+    is_plain_object,
     is_state,
-    parts,
 )
 from flax_xla_ops.rewrite._arguments.statics import Snapshot, is_hashable
 
 
-class Kind:
-    """A node is a hashable ``form`` and its children."""
+class NodeType:
+    """How to rebuild and update one type of node, from its hashable ``aux_data`` and children."""
 
-    mutable = True
-    """Whether a node has an identity, which its holders share."""
+    is_mutable = True
+    """Whether a node has an identity, so that all references to it see its changes."""
 
-    def empty(self, form: Any) -> Any:
-        """A node for ``fill``, which its own children may refer to. ``None`` asks for ``make``."""
+    def make_empty(self, aux_data: Any) -> Any:
+        """Returns an empty node for ``update``, or ``None`` if ``unflatten`` must build it.
 
-    def make(self, form: Any, children: list[Any]) -> Any:
+        Building a node in two steps lets its children refer to it.
+        """
+
+    def unflatten(self, aux_data: Any, children: list[Any]) -> Any:
+        """Returns a new node."""
         raise NotImplementedError
 
-    def fill(self, node: Any, form: Any, children: list[Any]) -> None:
+    def update(self, node: Any, aux_data: Any, children: list[Any]) -> None:
+        """Replaces the contents of ``node`` in place."""
         raise NotImplementedError
 
-    def can_become(self, form: Any, new_form: Any) -> bool:
+    def can_update(self, aux_data: Any, new_aux_data: Any) -> bool:
+        """Returns whether ``update`` can apply this change of ``aux_data``."""
         return True
 
 
-class _List(Kind):
-    def empty(self, form: Any) -> Any:
+class _List(NodeType):
+    def make_empty(self, aux_data: Any) -> Any:
         return []
 
-    def fill(self, node: Any, form: Any, children: list[Any]) -> None:
+    def update(self, node: Any, aux_data: Any, children: list[Any]) -> None:
         node[:] = children
 
 
-class _Dict(Kind):
-    def empty(self, form: Any) -> Any:
+class _Dict(NodeType):
+    def make_empty(self, aux_data: Any) -> Any:
         return {}
 
-    def fill(self, node: Any, form: Any, children: list[Any]) -> None:
+    def update(self, node: Any, aux_data: Any, children: list[Any]) -> None:
         node.clear()
-        node.update(zip(form, children, strict=True))
+        node.update(zip(aux_data, children, strict=True))
 
 
-class _Object(Kind):
-    def empty(self, form: Any) -> Any:
-        return form[0].__new__(form[0])
+class _Object(NodeType):
+    """A plain or NNX object. Its ``aux_data`` is its class and the names of its attributes."""
 
-    def fill(self, node: Any, form: Any, children: list[Any]) -> None:
-        _DICT.fill(vars(node), form[1], children)
+    def make_empty(self, aux_data: Any) -> Any:
+        return aux_data[0].__new__(aux_data[0])
+
+    def update(self, node: Any, aux_data: Any, children: list[Any]) -> None:
+        _DICT.update(vars(node), aux_data[1], children)
 
 
-class _Pytree(Kind):
-    def make(self, form: Any, children: list[Any]) -> Any:
-        return form.unflatten(children)
+class _Pytree(NodeType):
+    def unflatten(self, aux_data: Any, children: list[Any]) -> Any:
+        return aux_data.unflatten(children)
 
-    def fill(self, node: Any, form: Any, children: list[Any]) -> None:
-        new = self.make(form, children)
+    def update(self, node: Any, aux_data: Any, children: list[Any]) -> None:
+        new = self.unflatten(aux_data, children)
         old, new = (node, new) if isinstance(node, dict) else (vars(node), vars(new))
-        _DICT.fill(old, new, list(new.values()))
+        _DICT.update(old, new, list(new.values()))
 
 
 class _FrozenPytree(_Pytree):
-    mutable = False
+    is_mutable = False
 
 
 class _Variable(_Pytree):
-    def fill(self, node: Any, form: Any, children: list[Any]) -> None:
+    def update(self, node: Any, aux_data: Any, children: list[Any]) -> None:
         node.set_raw_value(*children)
 
-    def can_become(self, form: Any, new_form: Any) -> bool:
-        return form == new_form
+    def can_update(self, aux_data: Any, new_aux_data: Any) -> bool:
+        return aux_data == new_aux_data
 
 
-class _Bound(Kind):
-    """A tuple, a method or a ``partial``. Its form makes it."""
+class _Immutable(NodeType):
+    """A tuple, a method or a ``partial``. Its ``aux_data`` is its constructor."""
 
-    mutable = False
+    is_mutable = False
 
-    def make(self, form: Any, children: list[Any]) -> Any:
-        return form(children)
+    def unflatten(self, aux_data: Any, children: list[Any]) -> Any:
+        return aux_data(children)
 
 
-class _Unhashable(Kind):
-    def make(self, form: Any, children: list[Any]) -> Any:
-        return form.copy()
+class _Unhashable(NodeType):
+    """A static value that cannot be hashed. Its ``aux_data`` is a ``Snapshot``."""
 
-    def can_become(self, form: Any, new_form: Any) -> bool:
+    def unflatten(self, aux_data: Any, children: list[Any]) -> Any:
+        return aux_data.copy()
+
+    def can_update(self, aux_data: Any, new_aux_data: Any) -> bool:
         return False
 
 
-_LIST, _DICT, _OBJECT, _BOUND, _UNHASHABLE = _List(), _Dict(), _Object(), _Bound(), _Unhashable()
-_PYTREE, _FROZEN, _VARIABLE = _Pytree(), _FrozenPytree(), _Variable()
+_LIST, _DICT, _OBJECT = _List(), _Dict(), _Object()
+_IMMUTABLE, _UNHASHABLE = _Immutable(), _Unhashable()
+_PYTREE, _FROZEN_PYTREE, _VARIABLE = _Pytree(), _FrozenPytree(), _Variable()
 
-Opened: TypeAlias = tuple[Kind, Any, Iterable[Any]]
+FlatNode: TypeAlias = tuple[NodeType, Any, Iterable[Any]]
 
 
-class Counter:
-    """A Python number that is state: compiled in, it would make every step a new program."""
+class TracedNumber:
+    """A Python number that is state, like a step count, and is traced to avoid recompiling."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
 
-def opened(x: Any) -> Opened | None:
-    """The kind, form and children of ``x``, or ``None`` if it is a hashable leaf."""
+def flatten_node(x: Any) -> FlatNode | None:
+    """Returns the node type, ``aux_data`` and children of ``x``, or ``None`` for a static leaf."""
     if type(x) is tuple:
-        return _BOUND, tuple, x
+        return _IMMUTABLE, tuple, x
     if type(x) is list:
         return _LIST, None, x
     if type(x) is dict:
         return _DICT, tuple(x), x.values()
     if not is_nnx_object(x):
-        found, form = jax.tree.flatten_with_path(x, lambda child: child is not x)
-        if not found or found[0][1] is not x:
-            return _opened_pytree(x, form, found)
-        if not holds(is_state, x):
+        keyed_children, treedef = jax.tree.flatten_with_path(x, lambda child: child is not x)
+        if not keyed_children or keyed_children[0][1] is not x:
+            return _flatten_pytree(x, treedef, keyed_children)
+        if not contains(is_state, x):
             if is_hashable(x):
                 return None
-            if not is_plain(x) or holds(is_array, x):  # its NumPy arrays stay static with it
+            if not is_plain_object(x) or contains(is_array, x):  # its NumPy arrays stay static
                 return _UNHASHABLE, Snapshot.of(x), ()
     if isinstance(x, MethodType | partial):
-        return _BOUND, _method if isinstance(x, MethodType) else _partial, parts(x)
+        constructor = _make_method if isinstance(x, MethodType) else _make_partial
+        return _IMMUTABLE, constructor, get_members(x)
     names = tuple(sorted(vars(x)))  # NNX's transforms reorder them
     return _OBJECT, (type(x), names), map(vars(x).get, names)
 
 
-def _opened_pytree(x: Any, form: Any, found: Sequence[tuple[Any, Any]]) -> Opened:
-    variable = is_variable(x)
+def _flatten_pytree(
+    x: Any, treedef: PyTreeDef, keyed_children: Sequence[tuple[KeyPath, Any]]
+) -> FlatNode:
+    x_is_variable = is_variable(x)
 
-    def child(path: Any, value: Any) -> Any:
+    def mark_traced_number(path: KeyPath, value: Any) -> Any:
         if type(value) not in (int, float):
             return value
-        is_step = getattr(path[0], "name", None) == "step" and holds(is_array, x)  # a TrainState's
-        return Counter(value) if variable or is_step else value
+        # A field named step, among arrays, is taken to be a TrainState's.
+        is_step = getattr(path[0], "name", None) == "step" and contains(is_array, x)
+        return TracedNumber(value) if x_is_variable or is_step else value
 
-    children = [child(*pair) for pair in found]
-    if variable:
-        return _VARIABLE, form, children
-    mutable = not isinstance(x, tuple) and (isinstance(x, dict) or hasattr(x, "__dict__"))
-    return _PYTREE if mutable else _FROZEN, form, children
+    children = [mark_traced_number(path, value) for path, value in keyed_children]
+    if x_is_variable:
+        return _VARIABLE, treedef, children
+    is_mutable = not isinstance(x, tuple) and (isinstance(x, dict) or hasattr(x, "__dict__"))
+    return _PYTREE if is_mutable else _FROZEN_PYTREE, treedef, children
 
 
-def _method(children: list[Any]) -> Any:
+def _make_method(children: list[Any]) -> Any:
     return MethodType(*children)
 
 
-def _partial(children: list[Any]) -> Any:
+def _make_partial(children: list[Any]) -> Any:
     function, args, keywords = children
     return partial(function, *args, **keywords)

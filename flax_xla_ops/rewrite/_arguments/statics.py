@@ -1,4 +1,4 @@
-"""Values that are compiled in, and how two of them are told apart."""
+"""Static arguments as keys for ``jit``'s cache."""
 
 import io
 import pickle
@@ -9,37 +9,37 @@ import numpy as np
 
 
 class Static(NamedTuple):
-    """A hashable value. Unlike the value itself, it tells 1 from 1.0, and 0.0 from -0.0."""
+    """A hashable value. Its ``tag`` keeps 1 from equalling 1.0, and 0.0 from equalling -0.0."""
 
-    spelling: Any
+    tag: type | str
     value: Any
 
     @classmethod
     def of(cls, value: Any) -> "Static":
-        inexact = isinstance(value, float | complex | np.inexact)
-        return cls(repr(value) if inexact else type(value), value)
+        is_inexact = isinstance(value, float | complex | np.inexact)
+        return cls(repr(value) if is_inexact else type(value), value)
 
 
 class Snapshot(NamedTuple):
-    """An unhashable value as it was at one moment: its owner may change it between calls."""
+    """A hashable copy of an unhashable value, which its owner may change between calls."""
 
     pickled: bytes
-    kept: tuple[Any, ...]
-    """The parts that need no copy."""
+    shared: tuple[Any, ...]
+    """The JAX arrays and hashable parts, which are referred to instead of pickled."""
 
     @classmethod
     def of(cls, value: Any) -> "Snapshot":
-        kept: list[Any] = []
+        shared: list[Any] = []
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, part: Any) -> int | None:
                 if isinstance(part, jax.Array):
-                    kept.append(_Same(part))
+                    shared.append(_ByIdentity(part))
                 elif is_hashable(part) and type(part) not in (tuple, str, bytes, int):
-                    kept.append(Static.of(part))
+                    shared.append(Static.of(part))
                 else:
                     return None
-                return len(kept) - 1
+                return len(shared) - 1
 
         file = io.BytesIO()
         try:
@@ -49,20 +49,21 @@ class Snapshot(NamedTuple):
                 f"A {type(value).__name__} can be neither hashed nor copied, so accelerate cannot "
                 "tell when it changes. Give it a __hash__, or let the function close over it."
             ) from error
-        return cls(file.getvalue(), tuple(kept))
+        return cls(file.getvalue(), tuple(shared))
 
     def copy(self) -> Any:
-        kept = self.kept
+        """Returns a new copy of the value as it was."""
+        shared = self.shared
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, number: int) -> Any:
-                return kept[number].value
+                return shared[number].value
 
         return Unpickler(io.BytesIO(self.pickled)).load()
 
 
-class _Same:
-    """Compares by identity."""
+class _ByIdentity:
+    """A wrapper that hashes and compares its value by identity."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -71,10 +72,10 @@ class _Same:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+        return isinstance(other, _ByIdentity) and other.value is self.value
 
 
-def is_hashable(x: Any) -> bool:
+def is_hashable(x: object) -> bool:
     try:
         hash(x)
     except TypeError:

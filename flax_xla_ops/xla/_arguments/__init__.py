@@ -1,1 +1,1 @@
-"""Translating TensorFlow's arguments into JAX's."""
+"""Checks on TensorFlow's arguments, and their translation into JAX's."""

@@ -1,41 +1,54 @@
-"""Adapts users' functions from TensorFlow's calling conventions to JAX's."""
+"""Adapting users' functions from TensorFlow's calling conventions to JAX's."""
 
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from flax_xla_ops.xla._decorators import blaming
+from flax_xla_ops.xla._arguments.errors import prefix_errors
 
-Function = Callable[..., Any]
-
-_adapted: weakref.WeakKeyDictionary[Function, dict[Hashable, Function]] = (
+_wrappers: weakref.WeakKeyDictionary[Callable[..., Any], dict[Hashable, Callable[..., Any]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-def adapted(name: str, function: Any, adapt: Function | None = None, *static: Hashable) -> Function:
-    """``lambda *args: adapt(function, *static, *args)``, with errors blamed on ``name``.
+def wrap_function(
+    name: str,
+    function: Callable[..., Any],
+    adapter: Callable[..., Any] | None = None,
+    *static_args: Hashable,
+) -> Callable[..., Any]:
+    """Returns a wrapper that calls ``function``, and puts ``name`` before its errors.
 
-    JAX caches what it compiles by the identity of a function, so one ``function`` gets one
-    result for as long as it lives.
+    With an ``adapter``, the wrapper calls ``adapter(function, *static_args, *args)`` instead.
+
+    JAX caches what it compiles by the identity of a function, so ``function`` gets the same
+    wrapper for as long as it lives. The wrapper does not keep it alive.
     """
     if not callable(function):
         raise TypeError(f"{name} is {function!r}. Pass a function.")
+    get_function: Callable[[], Any]
     try:
-        reference, known = weakref.ref(function), _adapted.setdefault(function, {})
-    except TypeError:  # it cannot be a key, so it is traced anew
-        reference, known = (lambda: function), {}  # type: ignore[assignment]
-    return known.setdefault((name, adapt, static), _calling(name, reference, adapt, static))
-
-
-def _calling(name: str, reference: Function, adapt: Function | None, static: Any) -> Function:
-    def call(*args: Any) -> Any:
-        with blaming(name):
-            return adapt(reference(), *static, *args) if adapt else reference()(*args)
-
-    return call
+        get_function, cache = weakref.ref(function), _wrappers.setdefault(function, {})
+    except TypeError:  # it cannot be a weak key, so JAX traces it on every call
+        get_function, cache = (lambda: function), {}
+    wrapper = _make_wrapper(name, get_function, adapter, static_args)
+    return cache.setdefault((name, adapter, static_args), wrapper)
 
 
 def as_list(result: Any) -> list[Any]:
-    """A function may return one array or a sequence."""
+    """Returns a function's results as a list, whether it returned one array or a sequence."""
     return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def _make_wrapper(
+    name: str,
+    get_function: Callable[[], Any],
+    adapter: Callable[..., Any] | None,
+    static_args: tuple[Hashable, ...],
+) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with prefix_errors(name):
+            function = get_function()
+            return adapter(function, *static_args, *args) if adapter else function(*args)
+
+    return call

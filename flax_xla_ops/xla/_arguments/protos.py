@@ -1,12 +1,9 @@
-"""The messages of XLA's ``xla_data.proto`` that ops take, read by the protobuf library."""
+"""The messages of XLA's ``xla_data.proto`` that the ops take, parsed by the protobuf library."""
 
 from functools import cache
 from typing import Any
 
-_ENUM_OR_INT, _FLAG, _SHARDING = "TYPE_INT64", "TYPE_BOOL", "TYPE_MESSAGE"
-_FIELD_TYPES = {"replicate_on_last_tile_dim": _FLAG, "tuple_shardings*": _SHARDING}
-
-# Field numbers and names. A star marks a repeated field.
+# Each message's field numbers and names. A star marks a repeated field.
 _MESSAGES = {
     "ConvolutionDimensionNumbers": {
         3: "kernel_input_feature_dimension",
@@ -53,54 +50,58 @@ _MESSAGES = {
         10: "iota_transpose_perm*",
     },
 }
-# Its other fields, such as the tile's shape and source metadata, change no result.
-_HAS_OTHER_FIELDS = {"OpSharding"}
+# Every other field is an int64 or an enum, which are encoded the same way.
+_FIELD_TYPES = {"replicate_on_last_tile_dim": "TYPE_BOOL", "tuple_shardings*": "TYPE_MESSAGE"}
+
+# The fields left out of these, such as the tile's shape and source metadata, change no result.
+_PARTLY_DECLARED = {"OpSharding"}
 
 
-def is_proto(value: Any) -> bool:
+def is_proto(value: object) -> bool:
+    """Returns whether ``value`` is a protobuf message, or could be a serialised one."""
     return isinstance(value, bytes | bytearray | str) or hasattr(value, "SerializeToString")
 
 
-def parse(name: str, value: Any, kind: str) -> Any:
-    """Reads the argument called ``name``: a message of type ``kind``, or its bytes."""
+def parse_proto(name: str, value: Any, message_type: str) -> Any:
+    """Returns the argument ``name``, a message of ``message_type`` or its bytes, as a message."""
     from google.protobuf.message import DecodeError
     from google.protobuf.unknown_fields import UnknownFieldSet
 
-    advice = f"Pass a {kind} proto, or the result of its SerializeToString()."
-    found = getattr(getattr(value, "DESCRIPTOR", None), "name", kind)
-    if found != kind or not is_proto(value):
+    advice = f"Pass a {message_type} proto, or the result of its SerializeToString()."
+    given_type = getattr(getattr(value, "DESCRIPTOR", None), "name", message_type)
+    if given_type != message_type or not is_proto(value):
         raise TypeError(f"{name} is of type {type(value).__name__}. {advice}")
     if isinstance(value, str):
         value = value.encode()
     data = bytes(value) if isinstance(value, bytes | bytearray) else value.SerializeToString()
     try:
-        message = _message_class(kind).FromString(data)
+        message = _make_message_class(message_type).FromString(data)
     except DecodeError as error:
         raise ValueError(f"{name} is {data!r}, which does not parse. {advice}") from error
-    strays = {field.field_number for field in UnknownFieldSet(message)}
-    if kind in _HAS_OTHER_FIELDS:
-        strays &= _MESSAGES[kind].keys()
-    if strays:
-        raise ValueError(f"{name} has fields {sorted(strays)} that do not belong. {advice}")
+    unknown = {field.field_number for field in UnknownFieldSet(message)}
+    if message_type in _PARTLY_DECLARED:
+        unknown &= _MESSAGES[message_type].keys()  # declared fields of the wrong wire type
+    if unknown:
+        raise ValueError(f"{name} has fields {sorted(unknown)} that do not belong. {advice}")
     return message
 
 
 @cache
-def _message_class(kind: str) -> Any:
-    """Built in a pool of its own, so that it cannot clash with TensorFlow's."""
+def _make_message_class(message_type: str) -> Any:
+    """Builds the class in its own descriptor pool, so that it cannot clash with TensorFlow's."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    file = descriptor_pb2.FileDescriptorProto(name=f"{kind}.proto", syntax="proto3")
-    fields = file.message_type.add(name=kind).field
-    for number, name in _MESSAGES[kind].items():
-        field_type = _FIELD_TYPES.get(name, _ENUM_OR_INT)
+    file = descriptor_pb2.FileDescriptorProto(name=f"{message_type}.proto", syntax="proto3")
+    fields = file.message_type.add(name=message_type).field
+    for number, name in _MESSAGES[message_type].items():
+        field_type = _FIELD_TYPES.get(name, "TYPE_INT64")
         fields.add(
             name=name.rstrip("*"),
             number=number,
             label="LABEL_REPEATED" if name.endswith("*") else "LABEL_OPTIONAL",
             type=field_type,
-            type_name=kind if field_type == _SHARDING else None,
+            type_name=message_type if field_type == "TYPE_MESSAGE" else None,
         )
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(kind))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(message_type))
