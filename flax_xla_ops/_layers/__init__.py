@@ -1,1 +1,1 @@
-"""What the layers do, written once for NNX and Linen, whose options have the same names."""
+"""Framework-free layer logic that the NNX, Linen and Keras layers share."""

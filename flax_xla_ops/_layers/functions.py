@@ -1,4 +1,4 @@
-"""The pools and ``gelu``, which unlike their twins in ``ops`` take ``Shards``."""
+"""The pools and ``gelu``, which unlike their counterparts in ``ops`` also take ``Shards``."""
 
 import inspect
 from functools import wraps
@@ -8,34 +8,35 @@ import jax
 import numpy as np
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.types import Function
+from flax_xla_ops._core.types import Function, PyTree
 from flax_xla_ops._layers.halo_check import check_needs_no_halo
 from flax_xla_ops.spmd._shards.context import get_shard_context
 from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
-def _pool(pool: Function) -> Function:
+def _add_halo_check(pool: Function) -> Function:
+    """Makes ``pool`` raise in per-shard code if its window crosses the edge of a shard."""
     signature = inspect.signature(pool)
 
-    @takes_shards
     @wraps(pool)
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: Any, **kwargs: Any) -> PyTree:
         result = pool(*args, **kwargs)
         if get_shard_context() is not None:
-            given = signature.bind(*args, **kwargs).arguments
-            x, y = given["inputs"], jax.tree.leaves(result)[0]
-            steps = (
-                given.get("strides"),
-                given.get("window_dilation"),
-                given.get("padding", "VALID"),
+            arguments = signature.bind(*args, **kwargs).arguments
+            check_needs_no_halo(
+                arguments["inputs"],
+                jax.tree.leaves(result)[0],  # without the indices, if those are returned too
+                np.ravel(arguments["window_shape"]).tolist(),
+                arguments.get("strides"),
+                arguments.get("window_dilation"),
+                arguments.get("padding", "VALID"),
             )
-            check_needs_no_halo(x, y, np.ravel(given["window_shape"]), *steps)
         return result
 
     return cast(Function, checked)
 
 
-avg_pool = _pool(ops.avg_pool)
-max_pool = _pool(ops.max_pool)
-min_pool = _pool(ops.min_pool)
+avg_pool = takes_shards(_add_halo_check(ops.avg_pool))
+max_pool = takes_shards(_add_halo_check(ops.max_pool))
+min_pool = takes_shards(_add_halo_check(ops.min_pool))
 gelu = takes_shards(ops.gelu)

@@ -1,53 +1,74 @@
-"""Logic of the dense and embedding layers."""
+"""Logic of the dense, einsum and embedding layers.
+
+A "hook" is the attribute through which a stock layer calls its matmul or convolution, such as
+``dot_general``.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from flax_xla_ops import ops
 from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops.ops._quantization import check_quantize
 
+MatmulFn: TypeAlias = Callable[..., jax.Array]
 
-def lookup(table: jax.Array, inputs: jax.Array) -> jax.Array:
-    if not jnp.issubdtype(inputs.dtype, jnp.integer):
-        raise ValueError(f"inputs has dtype {inputs.dtype}. Pass integers.")
-    return ops.embed(table, jnp.zeros_like(inputs) if len(table) == 1 else inputs)  # as in Flax
+
+def select_matmul(hook: MatmulFn | None, default: MatmulFn, quantize: str | None) -> MatmulFn:
+    """Returns the user's own ``hook``, or else ``default`` with ``quantize`` applied."""
+    check_quantize(quantize)
+    # A copied layer passes on the hook that an earlier call returned, which may be a partial.
+    is_default = hook is None or getattr(hook, "func", hook) is default
+    if quantize is None:
+        return default if hook is None else hook
+    if not is_default:
+        raise ValueError(
+            f"quantize is {quantize!r}, but the matmul function is {hook!r}. Pass only one."
+        )
+    return _bind_quantize(default, quantize)
+
+
+@cache  # partials compare by identity, and layers with unequal attributes compile separately
+def _bind_quantize(matmul: MatmulFn, quantize: str) -> MatmulFn:
+    return partial(matmul, quantize=quantize)
 
 
 class UpcastingMatmul:
-    """Stands in for a layer's product during one call, so that the bias meets a wide array."""
+    """Wraps a layer's hook for one call, and upcasts a low-precision result to float32.
 
-    def __init__(self, product: Callable[..., jax.Array]) -> None:
-        self._product = product
-        self._dtype: Any = None
+    Stock then adds the bias in float32, so the bias's gradient is summed in float32 too.
+    """
+
+    def __init__(self, matmul: MatmulFn) -> None:
+        self._matmul = matmul
+        self._output_dtype: np.dtype | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
-        y = self._product(*args, **kwargs)
-        self._dtype = jnp.result_type(y, [x for x in args if isinstance(x, jax.Array)][-1])
+        y = self._matmul(*args, **kwargs)
+        kernel = [x for x in args if isinstance(x, jax.Array)][-1]
+        self._output_dtype = jnp.result_type(y, kernel)  # the bias has the kernel's dtype
         return upcast(y)
 
-    def narrowed(self, y: jax.Array) -> jax.Array:
-        """The layer's output, in the dtype that stock gives it."""
-        return y if self._dtype in (None, y.dtype) else y.astype(self._dtype)
+    def downcast(self, y: jax.Array) -> jax.Array:
+        """Casts the layer's output back to the dtype that stock gives it."""
+        return y if self._output_dtype in (None, y.dtype) else y.astype(self._output_dtype)
 
 
-MatmulFn = Callable[..., Any]
+def parse_einsum_str(einsum_str: str) -> str:
+    """Returns the equation without spaces, checked to have two operands and an explicit output."""
+    equation = einsum_str.replace(" ", "")
+    if "->" not in equation or equation.count(",") != 1:
+        raise ValueError(f"einsum_str is {equation!r}. Give it two operands and '->'.")
+    return equation
 
 
-def select_matmul(given: MatmulFn | None, ours: MatmulFn, quantize: str | None) -> MatmulFn:
-    """The caller's own hook, or else ``ours``."""
-    check_quantize(quantize)
-    if given is None or getattr(given, "func", given) is ours:
-        return given or ours if quantize is None else _quantized(ours, quantize)
-    if quantize is not None:
-        raise ValueError(f"quantize is {quantize!r}, but the product is {given!r}. Pass only one.")
-    return given
-
-
-@cache  # equal layers must have equal attributes, or each would compile apart
-def _quantized(ours: MatmulFn, quantize: str) -> MatmulFn:
-    return partial(ours, quantize=quantize)
+def lookup(table: jax.Array, inputs: jax.Array) -> jax.Array:
+    """Returns the rows of an embedding table. As in stock, a one-row table serves every index."""
+    if not jnp.issubdtype(inputs.dtype, jnp.integer):
+        raise ValueError(f"inputs has dtype {inputs.dtype}. Pass integers.")
+    return ops.embed(table, jnp.zeros_like(inputs) if len(table) == 1 else inputs)

@@ -1,11 +1,11 @@
-"""Batch and layer normalisation that, on shards, give the whole array's result.
+"""Batch and layer normalisation that give the full array's result in per-shard code too.
 
-Each takes ``count``, the whole array's features, and arrays with a value for each feature. Those
-may be whole, or split as the features of ``x`` are.
+Each function takes ``count``, the number of features in the full array, and some arrays with one
+value for each feature. Those may be replicated, or sharded as the features of ``x`` are.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from jax import lax
 from flax_xla_ops import ops
 from flax_xla_ops._core.arguments import canonicalize_axes
 from flax_xla_ops._core.manual_axes import axis_size, is_bound, to_axis_tuple, varying_axes
+from flax_xla_ops._core.types import BoundAxes, Shape
 from flax_xla_ops.ops._normalization import normalize_with_stats
 from flax_xla_ops.spmd._collectives.collectives import all_gather_padded
 from flax_xla_ops.spmd._shards.context import ShardedDim, get_shard_context
@@ -30,30 +31,43 @@ def batch_norm(
     bias: jax.Array | None,
     *,
     count: int,
-    axis: Any,
+    axis: int,
     mask: jax.Array | None,
-    axis_name: Any,
+    axis_name: Hashable | None,
     **options: Any,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """``ops.batch_norm``. The statistics come back whole or split, as the running ones are."""
-    features = _Features.of(x, canonicalize_axes(x, axis), count)
-    across = () if options.get("axis_index_groups") else _batch_axes(x, features)
-    y, *found = ops.batch_norm(
+    """Runs ``ops.batch_norm``, also over the mesh axes that split the batch.
+
+    Returns:
+        The output, and the batch's mean and variance. Those two are sharded or replicated like the
+        running ``mean`` and ``variance``, whose values are not read.
+    """
+    features = _find_feature_sharding(x, canonicalize_axes(x, axis), count)
+    batch_axes = () if options.get("axis_index_groups") else _find_batch_axes(x, features)
+    y, batch_mean, batch_variance = ops.batch_norm(
         x,
-        features.own(scale),
-        features.own(bias),
+        features.to_local(scale),
+        features.to_local(bias),
         axis=axis,
-        mask=_without_padding(x, features.dims, mask, _cuts_of(x)),
-        axis_name=_with_axes(axis_name, across),
+        mask=_mask_padding(x, features.dims, mask, _get_sharded_dims(x)),
+        axis_name=_merge_axis_names(axis_name, batch_axes),
         **options,
     )
-    return y, features.like(mean, found[0]), features.like(variance, found[1])
+    return y, features.gather_like(batch_mean, mean), features.gather_like(batch_variance, variance)
 
 
-def batch_norm_inference(x: jax.Array, *arrays: Any, count: int, axis: Any, **options: Any) -> Any:
-    """Normalises by a given mean, variance, scale and bias."""
-    features = _Features.of(x, canonicalize_axes(x, axis), count)
-    return normalize_with_stats(x, *map(features.own, arrays), features=features.dims, **options)
+def batch_norm_inference(
+    x: jax.Array, *per_feature: jax.Array | None, count: int, axis: int, **options: Any
+) -> jax.Array:
+    """Normalises ``x`` with the arrays in ``per_feature``: ``mean, variance, scale, bias``."""
+    features = _find_feature_sharding(x, canonicalize_axes(x, axis), count)
+    local = map(features.to_local, per_feature)
+    return normalize_with_stats(x, *local, features=features.dims, **options)
+
+
+def update_running_average(running: jax.Array, current: jax.Array, momentum: float) -> jax.Array:
+    """Returns the next value of a statistic's exponential moving average."""
+    return momentum * running + (1 - momentum) * current.reshape(running.shape)
 
 
 def layer_norm(
@@ -63,153 +77,141 @@ def layer_norm(
     *,
     count: int,
     mask: jax.Array | None,
-    axis_name: Any,
+    axis_name: Hashable | None,
     **options: Any,
 ) -> jax.Array:
-    """``ops.layer_norm``, also over the mesh axes that split what it reduces."""
+    """Runs ``ops.layer_norm``, also over the mesh axes that split the reduced dimensions."""
     if get_shard_context() is None:
         return ops.layer_norm(x, scale, bias, mask=mask, axis_name=axis_name, **options)
-    reduced = canonicalize_axes(x, options["reduction_axes"], "reduction_axes")
-    dims = canonicalize_axes(x, options["feature_axes"], "feature_axes")
-    features = _Features.of(x, dims, count)
-    sharded_dims = [
-        sharded_dim
-        for sharded_dim in _cuts_of(x)
-        if sharded_dim.inner_dim_in(x) in {*reduced} - {*dims}
-    ]
-    across = (*_axes_of(sharded_dims), *(features.axes if {*dims} <= {*reduced} else ()))
-    mask = _without_padding(x, dims, mask, sharded_dims)
-    scale, bias = features.own(scale), features.own(bias)
+    reduced_dims = set(canonicalize_axes(x, options["reduction_axes"], "reduction_axes"))
+    feature_dims = canonicalize_axes(x, options["feature_axes"], "feature_axes")
+    features = _find_feature_sharding(x, feature_dims, count)
+
+    other_dims = reduced_dims.difference(feature_dims)
+    sharded_dims = [d for d in _get_sharded_dims(x) if d.inner_dim_in(x) in other_dims]
+    reduced_axes = _collect_axes(sharded_dims)
+    if reduced_dims.issuperset(feature_dims):
+        reduced_axes += features.axes
+    mask = _mask_padding(x, feature_dims, mask, sharded_dims)
     return ops.layer_norm(
-        x, scale, bias, mask=mask, axis_name=_with_axes(axis_name, across), **options
+        x,
+        features.to_local(scale),
+        features.to_local(bias),
+        mask=mask,
+        axis_name=_merge_axis_names(axis_name, reduced_axes),
+        **options,
     )
 
 
-@dataclass(frozen=True)
-class _Features:
-    """The features of a local array, and the mesh axes that split them."""
-
-    dims: tuple[int, ...]
-    local: int
-    axes: tuple[str, ...]
-
-    @classmethod
-    def of(cls, x: jax.Array, dims: tuple[int, ...], count: int) -> "_Features":
-        """Finds which of the axes that ``x`` varies over leave it its share of ``count``."""
-        local = math.prod(x.shape[dim] for dim in dims)
-        if local == count:
-            return cls(dims, local, ())
-        for axes in _may_split(x, dims):
-            if local * axis_size(axes) == count:
-                return cls(dims, local, axes)
-        raise ValueError(
-            f"x has shape {x.shape}, with {local} features along axes {dims}, but "
-            f"num_features is {count}. Change num_features or axis to match."
-        )
-
-    def own(self, values: jax.Array | None) -> Any:
-        if values is None or not self.axes or values.size == self.local:
-            return values
-        return slice_local_shard(values, self.axes, 0)
-
-    def like(self, kept: jax.Array, values: jax.Array) -> jax.Array:
-        """The inverse of ``own``, for the ``values`` that will update ``kept``."""
-        return values if kept.size == self.local else all_gather_padded(values, self.axes, 0)
-
-
-def infer_full_feature_shape(x: jax.Array, dims: tuple[int, ...]) -> tuple[int, ...]:
-    """The whole array's sizes along ``dims``, for a layer that is given no ``count``."""
-    axes = next(iter(_may_split(x, dims)), ())
+def infer_full_feature_shape(x: jax.Array, dims: tuple[int, ...]) -> Shape:
+    """Returns the full array's likeliest sizes along ``dims``, for a layer with no ``count``."""
+    axes = next(iter(_list_candidate_feature_axes(x, dims)), ())
     return tuple(x.shape[dim] * axis_size(axes) for dim in dims)
 
 
-def _may_split(x: jax.Array, dims: tuple[int, ...]) -> list[tuple[str, ...]]:
-    """The axes that may split the features, likeliest first."""
+@dataclass(frozen=True)
+class _FeatureSharding:
+    """The feature dimensions of a local array, and the mesh axes that split them."""
+
+    dims: tuple[int, ...]
+    local_count: int
+    axes: tuple[str, ...]
+
+    def to_local(self, values: jax.Array | None) -> Any:
+        """Returns this device's slice of per-feature ``values``, unless they are already local."""
+        if values is None or not self.axes or values.size == self.local_count:
+            return values
+        return slice_local_shard(values, self.axes, 0)
+
+    def gather_like(self, values: jax.Array, target: jax.Array) -> jax.Array:
+        """Gathers local per-feature ``values`` if ``target`` holds all the features."""
+        if target.size == self.local_count:
+            return values
+        return all_gather_padded(values, self.axes, 0)
+
+
+def _find_feature_sharding(x: jax.Array, dims: tuple[int, ...], count: int) -> _FeatureSharding:
+    """Finds the mesh axes that split ``count`` features into as many as ``x`` has."""
+    local_count = math.prod(x.shape[dim] for dim in dims)
+    if local_count == count:
+        return _FeatureSharding(dims, local_count, ())
+    for axes in _list_candidate_feature_axes(x, dims):
+        if local_count * axis_size(axes) == count:
+            return _FeatureSharding(dims, local_count, axes)
+    raise ValueError(
+        f"x has shape {x.shape}, with {local_count} features along axes {dims}, but "
+        f"num_features is {count}. Change num_features or axis to match."
+    )
+
+
+def _list_candidate_feature_axes(x: jax.Array, dims: tuple[int, ...]) -> list[tuple[str, ...]]:
+    """Returns the groups of mesh axes that may split the features, likeliest first."""
     if (context := get_shard_context()) is None or len(dims) != 1:
         return []
-    sharded_dims = _cuts_of(x)
-    along = [
-        sharded_dim
-        for sharded_dim in sharded_dims
-        if sharded_dim.fits(x) and sharded_dim.dim in dims
-    ]
-    of_batch = _axes_of(
-        sharded_dim
-        for sharded_dim in sharded_dims
-        if sharded_dim.fits(x) or sharded_dim.dim < max(sharded_dim.rank - 1, 1)
-    )
-    return [
-        *(sharded_dim.axes for sharded_dim in along),
-        context.ordered(varying_axes(x).difference(of_batch)),
-    ]
+    sharded_dims = _get_sharded_dims(x)
+    from_inputs = [d.axes for d in sharded_dims if d.fits(x) and d.dim in dims]
+    # Otherwise an earlier layer split them, as a column-parallel one does. That leaves the axes
+    # that split neither a known dimension of x nor a batch or spatial dimension of an input.
+    excluded = _collect_axes(d for d in sharded_dims if d.fits(x) or d.dim < max(d.rank - 1, 1))
+    return [*from_inputs, context.ordered(varying_axes(x).difference(excluded))]
 
 
-def _cuts_of(x: jax.Array) -> list[ShardedDim]:
-    context = get_shard_context()
-    return context.sharded_dims_over(varying_axes(x)) if context else []
-
-
-def _axes_of(sharded_dims: Iterable[ShardedDim]) -> tuple[str, ...]:
-    return tuple(axis for sharded_dim in sharded_dims for axis in sharded_dim.axes)
-
-
-def _with_axes(axis_name: Any, more: Collection[str]) -> tuple[Any, ...] | None:
-    own = () if axis_name is None else to_axis_tuple(axis_name)
-    if (context := get_shard_context()) and context.mesh.empty:  # one shard holds everything
-        own = tuple(filter(is_bound, own))
-    return tuple(dict.fromkeys((*own, *more))) or None
-
-
-def _batch_axes(x: jax.Array, features: _Features) -> tuple[str, ...]:
-    """The mesh axes over which the rest of the batch lies."""
+def _find_batch_axes(x: jax.Array, features: _FeatureSharding) -> tuple[str, ...]:
+    """Returns the mesh axes that the batch statistics of ``x`` are reduced over."""
     if (context := get_shard_context()) is None:
         return ()
     axes = (context.manual & varying_axes(x)).difference(features.axes)
     if context.batch_axes is not None:
         return context.ordered(axes.intersection(context.batch_axes))
-    known = [sharded_dim for sharded_dim in _cuts_of(x) if sharded_dim.fits(x)]
-    of_features = {
-        *_axes_of(sharded_dim for sharded_dim in known if sharded_dim.dim in features.dims)
-    }
-    of_batch = _axes_of(
-        sharded_dim for sharded_dim in known if sharded_dim.dim not in features.dims
-    )
-    return context.ordered(axes - of_features.difference(of_batch))
+    known_dims = [d for d in _get_sharded_dims(x) if d.fits(x)]
+    feature_axes = set(_collect_axes(d for d in known_dims if d.dim in features.dims))
+    other_axes = set(_collect_axes(d for d in known_dims if d.dim not in features.dims))
+    return context.ordered(axes - (feature_axes - other_axes))
 
 
-def _without_padding(
-    x: jax.Array, features: Collection[int], given: Any, sharded_dims: Collection[ShardedDim]
+def _mask_padding(
+    x: jax.Array,
+    feature_dims: Collection[int],
+    user_mask: jax.Array | None,
+    sharded_dims: Collection[ShardedDim],
 ) -> jax.Array | None:
-    """The ``given`` mask, further limited to the positions of ``x`` that are not padding."""
-    mask = given
-    for axes in dict.fromkeys(
-        sharded_dim.axes for sharded_dim in sharded_dims if sharded_dim.padding
-    ):
-        alike = (
-            sharded_dim
-            for sharded_dim in sharded_dims
-            if sharded_dim.axes == axes and sharded_dim.dim < x.ndim
-        )
-        dims = {
-            sharded_dim.dim
-            for sharded_dim in alike
-            if x.shape[sharded_dim.dim] == sharded_dim.local
-        }.difference(features)
-        if len(dims) == 1:
-            (dim,) = dims
-            sharded_dim = find_padded_dim(axes, x.shape, dim)
-            mask = mask if sharded_dim is None else _masking(sharded_dim, x, dim, mask)
-        elif given is None:
+    """Returns ``user_mask``, further restricted to the positions of ``x`` that are not padding."""
+    mask = user_mask
+    for axes in dict.fromkeys(d.axes for d in sharded_dims if d.padding):
+        candidates = {
+            d.dim
+            for d in sharded_dims
+            if d.axes == axes and d.dim < x.ndim and x.shape[d.dim] == d.local
+        }.difference(feature_dims)
+        if len(candidates) == 1:
+            (dim,) = candidates
+            if (padded := find_padded_dim(axes, x.shape, dim)) is not None:
+                other_dims = [other for other in range(x.ndim) if other != dim]
+                valid = lax.expand_dims(make_padding_mask(padded), other_dims)
+                mask = valid if mask is None else jnp.logical_and(mask, valid)
+        elif user_mask is None:
             raise ValueError(
-                f"The split over {axes} was padded, but it cannot be told which positions of "
+                f"The split over {axes} was padded, but it is unclear which positions of "
                 f"shape {x.shape} are padding. Keep the rows in their dimension, or pass a mask "
                 "built from spmd.valid_mask."
             )
     return mask
 
 
-def _masking(sharded_dim: ShardedDim, x: jax.Array, dim: int, mask: jax.Array | None) -> jax.Array:
-    real = lax.expand_dims(
-        make_padding_mask(sharded_dim), [other for other in range(x.ndim) if other != dim]
-    )
-    return real if mask is None else jnp.logical_and(mask, real)
+def _merge_axis_names(axis_name: Hashable | None, mesh_axes: Collection[str]) -> BoundAxes | None:
+    """Returns the layer's own ``axis_name`` followed by ``mesh_axes``, without duplicates."""
+    names = () if axis_name is None else to_axis_tuple(axis_name)
+    if (context := get_shard_context()) and context.mesh.empty:
+        # With no mesh, one shard holds everything and only vmap's axes exist.
+        names = tuple(filter(is_bound, names))
+    return tuple(dict.fromkeys((*names, *mesh_axes))) or None
+
+
+def _get_sharded_dims(x: jax.Array) -> list[ShardedDim]:
+    """Returns the inputs' dimensions that are sharded over an axis that ``x`` varies over."""
+    context = get_shard_context()
+    return context.sharded_dims_over(varying_axes(x)) if context else []
+
+
+def _collect_axes(sharded_dims: Iterable[ShardedDim]) -> tuple[str, ...]:
+    return tuple(axis for d in sharded_dims for axis in d.axes)

@@ -1,17 +1,25 @@
-"""``Conv`` and ``ConvTranspose``."""
+"""Convolution layers."""
 
 from typing import Any
 
+import jax
 from flax import linen
 
 from flax_xla_ops import ops
 from flax_xla_ops._layers import conv
 from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
-from flax_xla_ops.linen._linear import call_summing_wide, default_hooks
+from flax_xla_ops.linen._stock import call_with_upcast_bias, set_default_hooks
 
 
 class Conv(SplitParameters, linen.Conv):
-    """``flax.linen.Conv`` on ``ops.conv_general_dilated``, with the same arguments.
+    """Applies a convolution, using ``ops.conv_general_dilated``.
+
+    It has the arguments of ``flax.linen.Conv``. In per-shard code, it raises if
+    a window crosses the edge of a shard without a halo exchange.
+
+    Attributes:
+        features: The number of output features.
+        kernel_size: The kernel's size along each spatial dimension.
 
     Examples:
         >>> from flax_xla_ops import linen
@@ -22,23 +30,38 @@ class Conv(SplitParameters, linen.Conv):
     """
 
     def __post_init__(self) -> None:
-        default_hooks(self, conv_general_dilated=ops.conv_general_dilated)
+        set_default_hooks(self, conv_general_dilated=ops.conv_general_dilated)
         object.__setattr__(self, "padding", conv.parse_window(self))
         super().__post_init__()
 
     @linen.nowrap  # stock's method is the one that interceptors see
     @takes_shards
-    def __call__(self, inputs: Any) -> Any:
-        """Convolves ``[*batch, *spatial, features]``."""
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Maps ``[*batch, *spatial, in_features]`` to ``[*batch, *out_spatial, features]``."""
         conv.check_inputs(self, inputs)
         conv.check_features(inputs.shape[-1], self.features, self.feature_group_count)
-        y = call_summing_wide(self, "conv_general_dilated", super().__call__, inputs)
-        conv.check_shards(self, inputs, y)
+        y = call_with_upcast_bias(self, "conv_general_dilated", super().__call__, inputs)
+        conv.check_halo(self, inputs, y)
         return y
 
 
 class ConvTranspose(SplitParameters, linen.ConvTranspose):
-    """``flax.linen.ConvTranspose`` on ``ops.conv_transpose``, with the same arguments."""
+    """Applies a transposed convolution, using ``ops.conv_transpose``.
+
+    It has the arguments of ``flax.linen.ConvTranspose``. In per-shard code, it raises if
+    a window crosses the edge of a shard without a halo exchange.
+
+    Attributes:
+        features: The number of output features.
+        kernel_size: The kernel's size along each spatial dimension.
+
+    Examples:
+        >>> from flax_xla_ops import linen
+        >>> upsample = linen.ConvTranspose(4, (4, 4), (2, 2))
+        >>> y, variables = upsample.init_with_output(jax.random.key(0), jnp.ones((2, 16, 16, 8)))
+        >>> y.shape
+        (2, 32, 32, 4)
+    """
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "padding", conv.parse_window(self, transposed=True))
@@ -46,12 +69,15 @@ class ConvTranspose(SplitParameters, linen.ConvTranspose):
 
     @linen.compact
     @takes_shards
-    def __call__(self, inputs: Any) -> Any:
-        """Upsamples ``[*batch, *spatial, features]``."""
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Maps ``[*batch, *spatial, in_features]`` to ``[*batch, *out_spatial, features]``."""
         conv.check_inputs(self, inputs)
-        features = (inputs.shape[-1], self.features)[:: -1 if self.transpose_kernel else 1]
+        features = (inputs.shape[-1], self.features)
+        if self.transpose_kernel:
+            features = features[::-1]
         shape = (*conv.parse_kernel_size(self.kernel_size), *features)
-        kernel, bias = self.param("kernel", self.kernel_init, shape, self.param_dtype), None
+        kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
+        bias = None
         if self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
         operands: Any = self.promote_dtype(

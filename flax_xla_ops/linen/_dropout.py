@@ -1,6 +1,4 @@
-"""``Dropout``."""
-
-from typing import Any
+"""Dropout whose masks differ from shard to shard."""
 
 import jax
 from flax import linen
@@ -10,18 +8,31 @@ from flax_xla_ops.linen._lifting import takes_shards
 
 
 class Dropout(linen.Dropout):
-    """``flax.linen.Dropout``, with the same arguments and, on whole arrays, the same masks.
+    """Applies dropout, with an independent mask for each shard.
 
-    In per-shard code, masks differ along exactly the mesh axes that the input varies over. An axis
-    that splits one of ``broadcast_dims`` shares its mask.
+    It has the arguments of ``flax.linen.Dropout`` and, on full arrays, the same masks. In per-shard
+    code, the mask varies over exactly the mesh axes that the input varies over.
+
+    Attributes:
+        rate: The probability of dropping an element.
+        broadcast_dims: The dimensions that share a mask, even if they are split over devices.
+
+    Examples:
+        >>> from flax_xla_ops import linen
+        >>> dropout = linen.Dropout(0.5, deterministic=False)
+        >>> print(jnp.unique(dropout.apply({}, jnp.ones(100), rng=jax.random.key(0))))
+        [0. 2.]
     """
 
     @linen.nowrap
     @takes_shards
-    def __call__(self, inputs: Any, deterministic: bool | None = None, rng: Any = None) -> Any:
-        """Zeroes a random share of ``inputs``, and scales the rest up."""
-        idle = linen.merge_param("deterministic", self.deterministic, deterministic)
-        if jax.sharding.get_abstract_mesh().manual_axes and not idle and 0 < self.rate < 1:
+    def __call__(
+        self, inputs: jax.Array, deterministic: bool | None = None, rng: jax.Array | None = None
+    ) -> jax.Array:
+        """Returns ``inputs`` with random elements zeroed, and the rest divided by ``1 - rate``."""
+        is_deterministic = linen.merge_param("deterministic", self.deterministic, deterministic)
+        manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+        if manual_axes and not is_deterministic and 0 < self.rate < 1:
             axes = find_mask_axes(inputs, self.broadcast_dims)
             if rng is None:
                 rng = fold_in_only_axes(self.make_rng(self.rng_collection), axes)

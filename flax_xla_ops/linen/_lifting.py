@@ -1,18 +1,18 @@
-"""Running a Linen module on each device, with its variables and random streams."""
+"""A lifted transformation that runs a Linen module on each shard, with its variables and RNGs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import jax
 from flax import linen
-from flax.core import lift, meta
+from flax.core import Scope, lift, meta
 from flax.linen.transforms import lift_direct_transform
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from flax_xla_ops._core.manual_axes import varying_axes
 from flax_xla_ops._core.pytrees import has_same_leaves
-from flax_xla_ops._core.types import Function
+from flax_xla_ops._core.types import Function, PyTree
 from flax_xla_ops._layers.per_shard import Path, get_sharded_axes
 from flax_xla_ops._layers.random_keys import fold_in_axes
 from flax_xla_ops.spmd import per_shard
@@ -20,75 +20,101 @@ from flax_xla_ops.spmd._shards.context import ShardContext, get_shard_context
 from flax_xla_ops.spmd._shards.shards import find_common_context, is_shards
 from flax_xla_ops.spmd._shards.state import join_state, split_state
 
-Specs = Mapping[Path, jax.P]
-"""By a variable's path from the root module, without its collection."""
+SpecsByPath: TypeAlias = Mapping[Path, jax.P]
+"""Specs by each variable's path from the root module, without its collection."""
+
+_FlatVariables: TypeAlias = dict[Path, PyTree]
+"""Variables by ``(scope index, collection, *path within that scope)``."""
 
 
 def takes_shards(method: Function) -> Function:
-    """Lets a layer's method take ``Shards``. The layer may have ``variable_specs``, by name."""
+    """Lets a layer's method take ``Shards``.
+
+    The layer's variables are replicated, except those that its ``variable_specs`` method names.
+    """
 
     @wraps(method)
-    def lifted(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def lifted(self: linen.Module, *args: Any, **kwargs: Any) -> Any:
         leaves = jax.tree.leaves((args, kwargs), is_shards)
         if not any(map(is_shards, leaves)):
             return method(self, *args, **kwargs)
-        own = self.variable_specs() if hasattr(self, "variable_specs") else {}
-        specs = {(*self.path, name): spec for name, spec in own.items()}
-        return on_shards(method, self, args, kwargs, find_common_context(leaves), specs)
+        by_name = self.variable_specs() if hasattr(self, "variable_specs") else {}
+        specs = {(*self.path, name): spec for name, spec in by_name.items()}
+        return call_per_shard(method, self, args, kwargs, find_common_context(leaves), specs)
 
     return cast(Function, lifted)
 
 
-def on_shards(
-    method: Callable[..., Any],
+def call_per_shard(
+    method: Callable[..., PyTree],
     module: linen.Module,
-    args: Any,
-    kwargs: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
     context: ShardContext,
-    specs: Specs,
+    specs: SpecsByPath,
     *,
-    own_streams: bool = False,
-) -> Any:
-    """``method(module, *args, **kwargs)`` on each device. ``own_streams`` differ by shard."""
+    per_shard_rngs: bool = False,
+) -> PyTree:
+    """Runs ``method(module, *args, **kwargs)`` on each shard, and returns ``Shards``.
 
-    def transform(run: Callable[..., Any], scopes: Any) -> Any:
-        def mapped(rebuild: Any, repack: Any, groups: Any, streams: Any) -> Any:
-            def local(variables: dict[Path, Any], streams: Any, *args: Any, **kwargs: Any) -> Any:
-                if own_streams:
-                    streams = jax.tree.map(partial(fold_in_axes, axes=get_sharded_axes()), streams)
-                inner = rebuild(_nested(variables, len(groups[0])), streams)
-                y, after = run(inner, args, kwargs), _flat(repack(inner))
-                return y, {at: x for at, x in after.items() if not _same(x, variables.get(at))}
+    Args:
+        method: A function of the module and local arrays.
+        module: A bound module. The variables that ``method`` creates or updates are written back.
+        args: Positional arguments, which may hold ``Shards``.
+        kwargs: Keyword arguments, which may too.
+        context: The shard context to run in.
+        specs: The specs of the sharded variables. The rest are replicated.
+        per_shard_rngs: Whether each shard gets its own key for every RNG stream.
+    """
 
-            def each(convert: Callable[..., Any], variables: dict[Path, Any]) -> dict[Path, Any]:
+    def transform(run: Callable[..., PyTree], scopes: Sequence[Scope]) -> PyTree:
+        def mapped(
+            make_scopes: Callable[..., Any],
+            repack: Callable[..., PyTree],
+            groups: PyTree,
+            rngs: PyTree,
+        ) -> tuple[PyTree, PyTree]:
+            num_scopes, original = len(groups[0]), _flatten_variables(groups)
+
+            def local(
+                variables: _FlatVariables, rngs: PyTree, *args: Any, **kwargs: Any
+            ) -> tuple[PyTree, _FlatVariables]:
+                if per_shard_rngs:
+                    rngs = jax.tree.map(partial(fold_in_axes, axes=get_sharded_axes()), rngs)
+                inner_scopes = make_scopes(_unflatten_variables(variables, num_scopes), rngs)
+                y = run(inner_scopes, args, kwargs)
+                return y, _find_updates(variables, _flatten_variables(repack(inner_scopes)))
+
+            def convert_all(
+                convert: Callable[..., PyTree], variables: _FlatVariables
+            ) -> _FlatVariables:
                 converted = {}
-                for at, x in variables.items():
-                    path = (*roots[at[0]], *at[2:])
-                    made_whole = at[1] == "params" and at not in before
-                    spec = None if made_whole else specs.get(path)
-                    converted[at] = convert(repr("/".join(path)), x, spec)
+                for key, x in variables.items():
+                    scope_index, collection, *names = key
+                    path = (*roots[scope_index], *names)
+                    # A parameter that this call creates has its full shape on every device.
+                    is_new_param = collection == "params" and key not in original
+                    spec = None if is_new_param else specs.get(path)
+                    converted[key] = convert(repr("/".join(path)), x, spec)
                 return converted
 
-            before = _flat(groups)
-            given = each(partial(split_state, context=context), before)
-            options: dict[str, Any] = {
-                "axis_names": context.manual,
-                "batch_axes": context.batch_axes,
-            }
-            y, written = per_shard(local, **options)(given, streams, *args, **kwargs)
-            return y, _nested(before | each(join_state, written), len(groups[0]))
+            shards = convert_all(partial(split_state, context=context), original)
+            run_local = per_shard(local, axis_names=context.manual, batch_axes=context.batch_axes)
+            y, updates = run_local(shards, rngs, *args, **kwargs)
+            return y, _unflatten_variables(original | convert_all(join_state, updates), num_scopes)
 
-        roots = _root_paths(scopes)
+        roots = _find_root_paths(scopes)
+        # The filters put every collection, in and out, and every RNG stream into one group.
         return lift.pack(mapped, [True], [True], [True])(scopes)
 
-    def call(module: linen.Module, args: Any, kwargs: Any) -> Any:
+    def call(module: linen.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PyTree:
         return method(module, *args, **kwargs)
 
     return lift_direct_transform(transform, (linen.nowrap(call),), module)
 
 
 class SplitParameters(linen.Module):
-    """Lets a layer use its device's part of a parameter, which Linen would refuse by its shape."""
+    """Lets a layer read its device's shard of a parameter, which Linen's shape check rejects."""
 
     @linen.nowrap
     def param(self, name: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -99,22 +125,28 @@ class SplitParameters(linen.Module):
         return super().param(name, *args, **kwargs)
 
 
-def _root_paths(scopes: Any) -> list[Path]:
-    """``lift.pack`` groups variables by the scopes that lie within no other."""
+def _find_root_paths(scopes: Sequence[Scope]) -> list[Path]:
+    """Returns the paths of the outermost scopes, by which ``lift.pack`` groups variables."""
     paths = list(dict.fromkeys(scope.path for scope in scopes))
     return [p for p in paths if not any(p[: len(other)] == other != p for other in paths)]
 
 
-def _flat(groups: Any) -> dict[Path, Any]:
-    """By scope, collection and path."""
-    pairs = ((i, flatten_dict(variables)) for i, variables in enumerate(groups[0]))
-    return {(i, *path): x for i, variables in pairs for path, x in variables.items()}
+def _flatten_variables(groups: PyTree) -> _FlatVariables:
+    """Flattens ``lift.pack``'s one group, which has a variable dictionary for each scope."""
+    return {
+        (scope_index, *path): x
+        for scope_index, variables in enumerate(groups[0])
+        for path, x in flatten_dict(variables).items()
+    }
 
 
-def _nested(variables: dict[Path, Any], scopes: int) -> Any:
+def _unflatten_variables(variables: _FlatVariables, num_scopes: int) -> PyTree:
     nested = unflatten_dict(variables)
-    return (tuple(nested.get(i, {}) for i in range(scopes)),)
+    return (tuple(nested.get(scope_index, {}) for scope_index in range(num_scopes)),)
 
 
-def _same(a: Any, b: Any) -> bool:
-    return b is not None and has_same_leaves(a, b)
+def _find_updates(old: _FlatVariables, new: _FlatVariables) -> _FlatVariables:
+    """Returns the variables of ``new`` that were created or replaced."""
+    return {
+        key: x for key, x in new.items() if old.get(key) is None or not has_same_leaves(x, old[key])
+    }

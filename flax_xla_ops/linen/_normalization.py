@@ -1,4 +1,4 @@
-"""``BatchNorm`` and ``LayerNorm``."""
+"""Normalisation layers."""
 
 import math
 from typing import Any
@@ -10,40 +10,64 @@ from flax.core import meta
 
 from flax_xla_ops._core.arguments import canonicalize_axes
 from flax_xla_ops._core.manual_axes import varying_axes
+from flax_xla_ops._core.types import Shape
 from flax_xla_ops._layers import normalization
 from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
 
 
 class BatchNorm(SplitParameters, linen.BatchNorm):
-    """``flax.linen.BatchNorm`` on ``ops.batch_norm``, with the same arguments.
+    """Applies batch normalisation, using ``ops.batch_norm``.
 
-    The statistics are taken in float32 or wider and never cancel, whatever ``use_fast_variance``
-    and ``force_float32_reductions`` say. On shards they are the whole batch's, without padding.
+    It has the arguments of ``flax.linen.BatchNorm``. In per-shard code, the statistics are those of
+    the full batch: each shard is weighted by its number of unmasked positions, and padding is
+    left out.
+
+    Attributes:
+        axis_name: Further axes to take statistics over. In a bare ``shard_map``, the only ones.
+        use_fast_variance: Ignored. The layer always uses the stable two-pass variance.
+        force_float32_reductions: Statistics are always computed in at least float32. This only
+            chooses whether the running ones are stored in float32 or in ``param_dtype``.
+
+    Examples:
+        >>> from flax_xla_ops import linen
+        >>> norm = linen.BatchNorm(use_running_average=False)
+        >>> y, variables = norm.init_with_output(jax.random.key(0), jnp.array([[9999.0], [10001]]))
+        >>> print(y.ravel().round(3))
+        [-1.  1.]
     """
 
     @linen.compact
     @takes_shards
-    def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
-        """Normalises ``x``, and in training updates the running statistics."""
-        evaluating = linen.merge_param(
+    def __call__(
+        self,
+        x: jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Returns ``x`` normalised, and in training updates the running statistics.
+
+        ``use_running_average`` selects inference. Only positions where ``mask`` is true count
+        towards the statistics.
+        """
+        use_running_average = linen.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        shape = _feature_shape(self, x, canonicalize_axes(x, self.axis))
-        kept = jnp.float32 if self.force_float32_reductions else self.param_dtype
-        running = [
-            self.variable("batch_stats", name, fill, shape, kept)
-            for name, fill in (("mean", jnp.zeros), ("var", jnp.ones))
-        ]
-        scale, bias, dtype = _affine(self, x, shape)
-        arrays = (running[0].value, running[1].value, scale, bias)
+        shape = _infer_feature_shape(self, x, canonicalize_axes(x, self.axis))
+        stats_dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, stats_dtype)
+        variance = self.variable("batch_stats", "var", jnp.ones, shape, stats_dtype)
+        scale, bias = _declare_scale_and_bias(self, shape)
+        dtype = linen.dtypes.canonicalize_dtype(x, scale, bias, dtype=self.dtype)
+        arrays = (mean.value, variance.value, scale, bias)
         options: dict[str, Any] = {
             "count": math.prod(shape),
             "axis": self.axis,
             "epsilon": self.epsilon,
         }
-        if evaluating:
+        if use_running_average:
             return normalization.batch_norm_inference(x, *arrays, **options, dtype=dtype)
-        y, *current = normalization.batch_norm(
+        y, *statistics = normalization.batch_norm(
             x,
             *arrays,
             **options,
@@ -53,27 +77,41 @@ class BatchNorm(SplitParameters, linen.BatchNorm):
             dtype=dtype,
         )
         if not self.is_initializing():
-            for variable, value in zip(running, current, strict=True):
-                old = variable.value
-                average = self.momentum * old + (1 - self.momentum) * value.reshape(old.shape)
-                variable.value = (
-                    average if self.force_float32_reductions else average.astype(old.dtype)
-                )
+            for running, value in zip((mean, variance), statistics, strict=True):
+                average = normalization.update_running_average(running.value, value, self.momentum)
+                if not self.force_float32_reductions:
+                    average = average.astype(running.value.dtype)
+                running.value = average
         return y
 
 
 class LayerNorm(SplitParameters, linen.LayerNorm):
-    """``flax.linen.LayerNorm`` on ``ops.layer_norm``, with the same arguments.
+    """Applies layer normalisation, using ``ops.layer_norm``.
 
-    Its statistics are as exact as ``BatchNorm``'s, and on shards include every device's features.
+    It has the arguments of ``flax.linen.LayerNorm``. In per-shard code, the statistics include the
+    features that other devices hold.
+
+    Attributes:
+        use_fast_variance: Ignored. The layer always uses the stable two-pass variance.
+        force_float32_reductions: Ignored. Statistics are always computed in at least float32.
+
+    Examples:
+        >>> from flax_xla_ops import linen
+        >>> norm = linen.LayerNorm()
+        >>> y, variables = norm.init_with_output(jax.random.key(0), jnp.array([9999.0, 10001.0]))
+        >>> print(y.round(3))
+        [-1.  1.]
     """
 
     @linen.compact
     @takes_shards
-    def __call__(self, x: Any, *, mask: Any = None) -> Any:
-        """Normalises ``x``."""
-        shape = _feature_shape(self, x, canonicalize_axes(x, self.feature_axes, "feature_axes"))
-        scale, bias, dtype = _affine(self, x, shape)
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        """Returns ``x`` normalised by the statistics of the positions where ``mask`` is true."""
+        shape = _infer_feature_shape(
+            self, x, canonicalize_axes(x, self.feature_axes, "feature_axes")
+        )
+        scale, bias = _declare_scale_and_bias(self, shape)
+        dtype = linen.dtypes.canonicalize_dtype(x, scale, bias, dtype=self.dtype)
         return normalization.layer_norm(
             x,
             scale,
@@ -89,26 +127,21 @@ class LayerNorm(SplitParameters, linen.LayerNorm):
         )
 
 
-def _feature_shape(layer: linen.Module, x: jax.Array, dims: tuple[int, ...]) -> tuple[int, ...]:
-    """The whole array's. A parameter that is not split tells it best."""
-    guess = normalization.infer_full_feature_shape(x, dims)
-    local = tuple(x.shape[dim] for dim in dims)
-    stored = meta.unbox(layer.get_variable("params", "scale"))
-    return (
-        local
-        if stored is not None and not varying_axes(stored) and stored.shape == local
-        else guess
-    )
+def _infer_feature_shape(layer: linen.Module, x: jax.Array, dims: tuple[int, ...]) -> Shape:
+    """Returns the full array's sizes along ``dims``, trusting a replicated scale over a guess."""
+    local_shape = tuple(x.shape[dim] for dim in dims)
+    scale = meta.unbox(layer.get_variable("params", "scale"))
+    if scale is not None and not varying_axes(scale) and scale.shape == local_shape:
+        return local_shape
+    return normalization.infer_full_feature_shape(x, dims)
 
 
-def _affine(layer: BatchNorm | LayerNorm, x: jax.Array, shape: tuple[int, ...]) -> Any:
-    """The scale, the bias and the output's dtype."""
-    wanted = (
-        ("scale", layer.scale_init, layer.use_scale),
-        ("bias", layer.bias_init, layer.use_bias),
-    )
-    arrays = [
-        layer.param(name, fill, list(shape), layer.param_dtype) if used else None
-        for name, fill, used in wanted
-    ]
-    return *arrays, linen.dtypes.canonicalize_dtype(x, *arrays, dtype=layer.dtype)
+def _declare_scale_and_bias(
+    layer: BatchNorm | LayerNorm, shape: Shape
+) -> tuple[jax.Array | None, jax.Array | None]:
+    scale = bias = None
+    if layer.use_scale:
+        scale = layer.param("scale", layer.scale_init, list(shape), layer.param_dtype)
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, list(shape), layer.param_dtype)
+    return scale, bias

@@ -1,6 +1,7 @@
 """A drop-in for ``flax.nnx``: all of its names, with tuned layers in place of stock ones.
 
-Parameter trees and initial values equal stock's, so checkpoints load both ways.
+Parameter trees and initial values equal stock's, so checkpoints load both ways. Where one of our
+layers takes an array it also takes ``spmd.Shards``, and then runs on each device's shard.
 """
 
 from flax.nnx import *  # noqa: F403

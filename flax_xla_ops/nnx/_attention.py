@@ -1,30 +1,42 @@
-"""``MultiHeadAttention``."""
+"""Multi-head attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops import ops
 from flax_xla_ops._core.signatures import extend_signature
-from flax_xla_ops._layers.attention import check_inputs, dropout_key
+from flax_xla_ops._layers.attention import (
+    apply_rope,
+    check_inputs,
+    derive_dropout_key,
+    should_run_blockwise,
+)
 from flax_xla_ops._layers.cache import kv_cache
 from flax_xla_ops._layers.linear import select_matmul
-from flax_xla_ops.nnx._cache import extend
+from flax_xla_ops.nnx._cache import append_to_variables
 from flax_xla_ops.nnx._linear import LinearGeneral
-from flax_xla_ops.nnx._stock import view
+from flax_xla_ops.nnx._stock import view_as
 from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
-_WITH_ROPE = getattr(nnx, "dot_product_attention_with_rope", None)  # not in every Flax
+# Older versions of Flax do not have it.
+_ATTENTION_WITH_ROPE = getattr(nnx, "dot_product_attention_with_rope", None)
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
-    """``flax.nnx.MultiHeadAttention``, which decodes any number of tokens at a call.
+    """Applies multi-head attention, and decodes any number of tokens in one call.
 
     Each row of the batch has its own position in the cache, which overflows as ``KVCache`` does.
+
+    Args:
+        *args: As in ``flax.nnx.MultiHeadAttention``.
+        quantize: ``"int8"`` runs the four projections in 8 bits, as in ``ops.einsum``.
+        **kwargs: As in ``flax.nnx.MultiHeadAttention``.
 
     Examples:
         >>> attend = nnx.MultiHeadAttention(2, 8, decode=True, rngs=nnx.Rngs(0))
@@ -43,91 +55,111 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 kwargs[hook] = select_matmul(kwargs.get(hook), ops.dot_general, quantize)
             super().__init__(*args, **kwargs)
             for name in "query", "key", "value", "out":
-                setattr(self, name, view(getattr(self, name), LinearGeneral))
+                setattr(self, name, view_as(getattr(self, name), LinearGeneral))
             self.overflowed = nnx.data(None)
             self.ring, self.cache_spec = False, None
 
     def init_cache(
         self,
-        input_shape: Any,
-        dtype: Any = jnp.float32,
+        input_shape: Sequence[int],
+        dtype: DTypeLike = jnp.float32,
         *,
         ring: bool = False,
         spec: jax.P | None = None,
     ) -> None:
-        """Makes an empty cache for inputs of ``(*batch, length, features)``.
+        """Creates an empty cache for decoding.
 
         Args:
-            input_shape: ``length`` is how many tokens it holds.
-            dtype: What is stored.
-            ring: Keep a sliding window of ``length`` tokens.
-            spec: How ``[*batch, length, heads, depth]`` lies on the mesh.
+            input_shape: ``(*batch, length, features)``, where ``length`` is how many tokens the
+                cache holds.
+            dtype: The dtype of the stored keys and values.
+            ring: Whether to keep a sliding window of ``length`` tokens.
+            spec: The sharding of the ``[*batch, length, heads, depth]`` keys and values.
         """
         shape = (*input_shape[:-1], self.num_kv_heads, self.head_dim)
-        variables = map(nnx.Cache, kv_cache.empty_cache(shape, dtype, spec))
+        variables = map(nnx.Cache, kv_cache.init_state(shape, dtype, spec))
         self.cached_key, self.cached_value, self.cache_index, self.overflowed = variables
         self.ring, self.cache_spec = ring, spec
 
     @takes_shards
     @extend_signature(nnx.MultiHeadAttention.__call__)
     def __call__(
-        self, *inputs: Any, decode: bool | None = None, lengths: Any = None, **options: Any
-    ) -> Any:
-        """Attends. In decoding, only each row's first ``lengths`` tokens enter the cache."""
+        self,
+        *inputs: Any,
+        decode: bool | None = None,
+        lengths: ArrayLike | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        """Returns the attention's output for stock's arguments.
+
+        When decoding, only the first ``lengths`` tokens of each row are appended to the cache. The
+        default is all.
+        """
         decode = self.decode if decode is None else decode
         if decode and self.cached_key is None:
             raise ValueError("decode is set, but there is no cache. Call init_cache first.")
         check_inputs(inputs, options, decode, lengths)
         # Stock does the projections, and reaches the cache through its attention_fn.
         attend = partial(self._attend, bool(decode), lengths)
-        stock = view(self, nnx.MultiHeadAttention, attention_fn=attend)
+        stock = view_as(self, nnx.MultiHeadAttention, attention_fn=attend)
         return stock(*inputs, decode=None if decode is None else False, **options)
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
-        """How ``per_shard`` lays out the cache."""
+        """Yields each cache variable with its spec, if ``init_cache`` was given one."""
         rank = 0 if self.cached_key is None else self.cached_key.ndim
-        return zip(self._cache(), kv_cache.cache_specs(self.cache_spec, rank), strict=False)
+        specs = kv_cache.make_specs(self.cache_spec, rank)
+        return zip(self._cache_variables(), specs, strict=False)
 
-    def _cache(self) -> list[Any]:
+    def _cache_variables(self) -> list[Any]:
         return [self.cached_key, self.cached_value, self.cache_index, self.overflowed]
 
     def _attend(
-        self, decode: bool, lengths: Any, query: Any, key: Any, value: Any, **options: Any
+        self,
+        decode: bool,
+        lengths: ArrayLike | None,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        **options: Any,
     ) -> jax.Array:
-        attend, rng = self.attention_fn, options["dropout_rng"]
-        options["dropout_rng"] = dropout_key(rng, query, self.broadcast_dropout)
-        options["module"] = None if options["module"] is None else self
-        if not decode and attend is nnx.dot_product_attention and _skips_blocks(query, options):
-            arrays = self.query.promote_dtype((query, key, value), dtype=self.dtype)
+        """Stands in for ``attention_fn`` in stock's call."""
+        options["dropout_rng"] = derive_dropout_key(
+            options["dropout_rng"], query, self.broadcast_dropout
+        )
+        if options["module"] is not None:
+            options["module"] = self  # so that weights are sown here, and not on the view
+        if decode:
+            return self._decode(query, key, value, lengths, options)
+        if self.attention_fn is nnx.dot_product_attention and should_run_blockwise(query, options):
+            query, key, value = self.query.promote_dtype((query, key, value), dtype=self.dtype)
             mask = None if options["mask"] is None else jnp.asarray(options["mask"], bool)
-            return ops.dot_product_attention(*arrays, mask=mask, is_causal=True)
-        if not decode:
-            return attend(query, key, value, **options)
+            return ops.dot_product_attention(query, key, value, mask=mask, is_causal=True)
+        return self.attention_fn(query, key, value, **options)
 
-        cache, mask = self._cache(), options.pop("mask")
-        if isinstance(attend, partial) and attend.func is _WITH_ROPE:
-            # Left to itself, it would rotate every new query as the first of its sequence.
-            options = attend.keywords | options
-            places = options.pop(
-                "input_positions", kv_cache.positions(cache[2][...], key.shape[-3])
-            )
-            query, key = (_rotated(options["rope"], x, places) for x in (query, key))
-            attend = nnx.dot_product_attention
-            del options["rope"]
-        layout = {"ring": self.ring, "spec": self.cache_spec}
-        seen = extend(cache, key, value, lengths=lengths, mask=mask, **layout)
-        causal = partial(attend, **options | {"is_causal": False})  # the mask sees to that
-        return kv_cache.attend_to_cache(causal, query, seen, cache[3][...])
-
-
-def _skips_blocks(query: jax.Array, options: dict[str, Any]) -> bool:
-    """Whether ours is faster, and nothing needs the whole weights."""
-    dropping = options["dropout_rate"] > 0 and not options["deterministic"]
-    plain = not dropping and options["module"] is None and options["precision"] is None
-    return plain and options.get("is_causal", False) and query.ndim <= 4
-
-
-def _rotated(rope: Any, x: jax.Array, places: jax.Array) -> jax.Array:
-    """Flax's ``RoPE`` takes the places of one sequence."""
-    rotate = jnp.vectorize(rope, signature="(t,d),(t)->(t,d)")
-    return rotate(x.swapaxes(-3, -2), places[..., None, :]).swapaxes(-3, -2)
+    def _decode(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        lengths: ArrayLike | None,
+        options: dict[str, Any],
+    ) -> jax.Array:
+        """Appends the new keys and values to the cache, and attends to it."""
+        variables = self._cache_variables()
+        _, _, position, overflowed = variables
+        attention_fn, mask = self.attention_fn, options.pop("mask")
+        if isinstance(attention_fn, partial) and attention_fn.func is _ATTENTION_WITH_ROPE:
+            # Stock would rotate every new query as if it were the first of its sequence.
+            options = attention_fn.keywords | options
+            default_positions = kv_cache.make_positions(position[...], key.shape[-3])
+            positions = options.pop("input_positions", default_positions)
+            rope = options.pop("rope")
+            query, key = apply_rope(rope, query, positions), apply_rope(rope, key, positions)
+            attention_fn = nnx.dot_product_attention
+        inputs = append_to_variables(
+            variables, key, value, lengths=lengths, mask=mask, ring=self.ring, spec=self.cache_spec
+        )
+        options["is_causal"] = False  # the cache's mask is already causal
+        return kv_cache.attend_to_cache(
+            partial(attention_fn, **options), query, inputs, overflowed[...]
+        )

@@ -1,18 +1,31 @@
-"""``Conv`` and ``ConvTranspose``."""
+"""Convolution layers."""
 
+from collections.abc import Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
+import jax
 from flax import nnx
 
 from flax_xla_ops import ops
+from flax_xla_ops._core.types import OutSharding
 from flax_xla_ops._layers import conv
-from flax_xla_ops.nnx._stock import call_summing_wide
+from flax_xla_ops.nnx._stock import call_with_upcast_bias
 from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 class Conv(nnx.Conv):
-    """``flax.nnx.Conv`` on ``ops.conv_general_dilated``, with the same arguments.
+    """Applies a convolution, using ``ops.conv_general_dilated``.
+
+    It has the arguments of ``flax.nnx.Conv``. In per-shard code, it raises if
+    a window crosses the edge of a shard without a halo exchange.
+
+    Args:
+        in_features: The number of input features.
+        out_features: The number of output features.
+        kernel_size: The kernel's size along each spatial dimension.
+        *args: As in ``flax.nnx.Conv``.
+        **kwargs: As in ``flax.nnx.Conv``.
 
     Examples:
         >>> depthwise = nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=nnx.Rngs(0))
@@ -24,7 +37,12 @@ class Conv(nnx.Conv):
 
         @wraps(nnx.Conv.__init__)
         def __init__(
-            self, in_features: int, out_features: int, kernel_size: Any, *args: Any, **kwargs: Any
+            self,
+            in_features: int,
+            out_features: int,
+            kernel_size: int | Sequence[int],
+            *args: Any,
+            **kwargs: Any,
         ) -> None:
             conv.parse_kernel_size(kernel_size)
             conv.check_features(in_features, out_features, kwargs.get("feature_group_count", 1))
@@ -33,16 +51,26 @@ class Conv(nnx.Conv):
             self.padding = conv.parse_window(self)
 
     @takes_shards
-    def __call__(self, inputs: Any, out_sharding: Any = None) -> Any:
-        """Convolves ``[*batch, *spatial, in_features]``."""
+    def __call__(self, inputs: jax.Array, out_sharding: OutSharding = None) -> jax.Array:
+        """Maps ``[*batch, *spatial, in_features]`` to ``[*batch, *out_spatial, out_features]``."""
         conv.check_inputs(self, inputs, self.in_features)
-        y = call_summing_wide(self, nnx.Conv, "conv_general_dilated", inputs, out_sharding)
-        conv.check_shards(self, inputs, y)
+        y = call_with_upcast_bias(self, nnx.Conv, "conv_general_dilated", inputs, out_sharding)
+        conv.check_halo(self, inputs, y)
         return y
 
 
 class ConvTranspose(nnx.ConvTranspose):
-    """``flax.nnx.ConvTranspose`` on ``ops.conv_transpose``, with the same arguments.
+    """Applies a transposed convolution, using ``ops.conv_transpose``.
+
+    It has the arguments of ``flax.nnx.ConvTranspose``. In per-shard code, it raises if
+    a window crosses the edge of a shard without a halo exchange.
+
+    Args:
+        in_features: The number of input features.
+        out_features: The number of output features.
+        kernel_size: The kernel's size along each spatial dimension.
+        *args: As in ``flax.nnx.ConvTranspose``.
+        **kwargs: As in ``flax.nnx.ConvTranspose``.
 
     Examples:
         >>> upsample = nnx.ConvTranspose(8, 4, (4, 4), (2, 2), rngs=nnx.Rngs(0))
@@ -54,7 +82,12 @@ class ConvTranspose(nnx.ConvTranspose):
 
         @wraps(nnx.ConvTranspose.__init__)
         def __init__(
-            self, in_features: int, out_features: int, kernel_size: Any, *args: Any, **kwargs: Any
+            self,
+            in_features: int,
+            out_features: int,
+            kernel_size: int | Sequence[int],
+            *args: Any,
+            **kwargs: Any,
         ) -> None:
             conv.parse_kernel_size(kernel_size)
             conv.check_features(in_features, out_features)
@@ -62,8 +95,8 @@ class ConvTranspose(nnx.ConvTranspose):
             self.padding = conv.parse_window(self, transposed=True)
 
     @takes_shards
-    def __call__(self, inputs: Any) -> Any:
-        """Upsamples ``[*batch, *spatial, in_features]``."""
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        """Maps ``[*batch, *spatial, in_features]`` to ``[*batch, *out_spatial, out_features]``."""
         conv.check_inputs(self, inputs, self.in_features)
         kernel = conv.apply_kernel_mask(self.kernel[...], self.mask)
         operands = (inputs, kernel, None if self.bias is None else self.bias[...])

@@ -1,6 +1,4 @@
-"""``Dropout``."""
-
-from typing import Any
+"""Dropout whose masks differ from shard to shard."""
 
 import jax
 from flax import nnx
@@ -10,19 +8,35 @@ from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
 class Dropout(nnx.Dropout):
-    """``flax.nnx.Dropout``, with the same arguments and, on whole arrays, the same masks.
+    """Applies dropout, with an independent mask for each shard.
 
-    In per-shard code, masks differ along exactly the mesh axes that the input varies over. An axis
-    that splits one of ``broadcast_dims`` shares its mask.
+    It has the arguments of ``flax.nnx.Dropout`` and, on full arrays, the same masks. In per-shard
+    code, the mask varies over exactly the mesh axes that the input varies over.
+
+    Attributes:
+        rate: The probability of dropping an element.
+        broadcast_dims: The dimensions that share a mask, even if they are split over devices.
+
+    Examples:
+        >>> dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+        >>> print(jnp.unique(dropout(jnp.ones(100))))
+        [0. 2.]
     """
 
     @takes_shards
-    def __call__(self, inputs: Any, *, deterministic: bool | None = None, rngs: Any = None) -> Any:
-        """Zeroes a random share of ``inputs``, and scales the rest up."""
+    def __call__(
+        self,
+        inputs: jax.Array,
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
+    ) -> jax.Array:
+        """Returns ``inputs`` with random elements zeroed, and the rest divided by ``1 - rate``."""
         source = self.rngs if rngs is None else rngs
-        idle = self.deterministic if deterministic is None else deterministic
-        drawing = idle is not None and not idle and self.rate not in (0.0, 1.0)
-        if drawing and jax.sharding.get_abstract_mesh().manual_axes:
+        is_deterministic = self.deterministic if deterministic is None else deterministic
+        is_training = is_deterministic is not None and not is_deterministic  # stock rejects None
+        needs_mask = is_training and self.rate not in (0.0, 1.0)
+        if needs_mask and jax.sharding.get_abstract_mesh().manual_axes:
             axes = find_mask_axes(inputs, self.broadcast_dims)
             if isinstance(source, nnx.Rngs):
                 source = source[self.rng_collection]

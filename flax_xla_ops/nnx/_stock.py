@@ -1,23 +1,31 @@
-"""Calling a stock layer's method with some attributes replaced."""
+"""Calling a stock layer's method with some of its attributes replaced."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 from flax import nnx
 
 from flax_xla_ops._layers.linear import UpcastingMatmul
 
-
-def view(layer: nnx.Module, kind: type, **attributes: Any) -> Any:
-    """A ``kind`` that shares the layer's variables."""
-    other: Any = object.__new__(kind)
-    vars(other).update(vars(layer), **attributes)
-    return other
+_Layer = TypeVar("_Layer", bound=nnx.Module)
 
 
-def call_summing_wide(layer: Any, stock: Any, hook: str, *args: Any, **kwargs: Any) -> Any:
-    """``stock``'s call, whose product is the attribute ``hook``."""
+def view_as(layer: nnx.Module, cls: type[_Layer], **overrides: Any) -> _Layer:
+    """Returns a ``cls`` that shares the layer's variables, with some attributes overridden."""
+    view = object.__new__(cls)
+    vars(view).update(vars(layer), **overrides)
+    return view
+
+
+def call_with_upcast_bias(
+    layer: Any, stock_cls: type, hook_name: str, *args: Any, **kwargs: Any
+) -> jax.Array:
+    """Runs ``stock_cls.__call__`` on ``layer``, but adds its bias in at least float32.
+
+    ``hook_name`` is the attribute that holds the layer's matmul or convolution.
+    """
     if layer.bias is None:
-        return stock.__call__(layer, *args, **kwargs)
-    product = UpcastingMatmul(getattr(layer, hook))
-    viewed = view(layer, type(layer), **{hook: product})
-    return product.narrowed(stock.__call__(viewed, *args, **kwargs))
+        return stock_cls.__call__(layer, *args, **kwargs)
+    matmul = UpcastingMatmul(getattr(layer, hook_name))
+    view = view_as(layer, type(layer), **{hook_name: matmul})
+    return matmul.downcast(stock_cls.__call__(view, *args, **kwargs))

@@ -1,62 +1,61 @@
-"""Attention over a cache of keys and values, and its dropout on shards."""
+"""A cache of attention's keys and values: appending to it, and attending to it."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops._core.meshes import auto_partition
 from flax_xla_ops._core.specs import check_is_spec, inherit_spec
-from flax_xla_ops._layers.cache.append import (
-    append,
-    check_sequence_unsharded,
-    fill_nan_rows,
-    parse_buffer_shape,
-)
+from flax_xla_ops._layers.cache.append import append, fill_nan_rows, parse_buffer_shape
+from flax_xla_ops._layers.sequence_check import check_sequence_unsharded
 from flax_xla_ops.spmd import shard
 
-Attention = Callable[..., jax.Array]
-"""``(query, key, value, *, mask, **options)``, on ``[*batch, length, heads, depth]``."""
+AttentionFn: TypeAlias = Callable[..., jax.Array]
+"""Called as ``f(query, key, value, mask=mask)``, on ``[*batch, length, heads, depth]``."""
 
 
-class Cache(NamedTuple):
-    """``[*batch, length, heads, depth]`` twice, then ``[*batch]`` twice."""
+class CacheState(NamedTuple):
+    """The cached tokens, and each row's write position and whether it has overflowed."""
+
+    keys: jax.Array  # [*batch, length, heads, depth]
+    values: jax.Array  # [*batch, length, heads, depth]
+    position: jax.Array  # [*batch]
+    overflowed: jax.Array  # [*batch]
+
+
+class AttentionInputs(NamedTuple):
+    """What the new tokens' queries attend to."""
 
     keys: jax.Array
     values: jax.Array
-    position: jax.Array
-    overflowed: jax.Array
+    mask: jax.Array  # [*batch, 1, queries, keys]
 
 
-class Visible(NamedTuple):
-    """What new queries attend to. ``mask`` is ``[*batch, 1, queries, keys]``."""
+def init_state(shape: Sequence[int], dtype: DTypeLike, spec: jax.P | None) -> CacheState:
+    """Returns an empty cache, sharded by ``spec``."""
+    shape, _, _ = parse_buffer_shape(shape, 0)
+    if len(shape) < 3:
+        raise ValueError(f"shape is {shape}. Pass (*batch, length, heads, depth).")
+    keys, values = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)  # two, so both can be donated
+    batch_shape = shape[:-3]
+    state = CacheState(keys, values, jnp.zeros(batch_shape, "int32"), jnp.zeros(batch_shape, bool))
+    return _shard_state(state, spec)
 
-    keys: jax.Array
-    values: jax.Array
-    mask: jax.Array
 
-
-def cache_specs(spec: jax.P | None, rank: int) -> list[jax.P]:
-    """A spec for each part of a ``Cache``, or none."""
+def make_specs(spec: jax.P | None, rank: int) -> list[jax.P]:
+    """Returns a spec for each field of a ``CacheState``, or an empty list without ``spec``."""
     if spec is None:
         return []
     check_is_spec("spec", spec)
-    return [spec, spec, *[jax.P(*spec[: rank - 3])] * 2]
-
-
-def empty_cache(shape: Any, dtype: Any, spec: jax.P | None) -> Cache:
-    sizes, _, _ = parse_buffer_shape(shape, 0)
-    if len(sizes) < 3:
-        raise ValueError(f"shape is {sizes}. Pass (*batch, length, heads, depth).")
-    keys, values = jnp.zeros(sizes, dtype), jnp.zeros(sizes, dtype)  # so both can be donated
-    rows = sizes[:-3]
-    return _placed(Cache(keys, values, jnp.zeros(rows, "int32"), jnp.zeros(rows, bool)), spec)
+    batch_spec = jax.P(*spec[: rank - 3])
+    return [spec, spec, batch_spec, batch_spec]
 
 
 def append_to_cache(
-    cache: Cache,
+    state: CacheState,
     key: jax.Array,
     value: jax.Array,
     *,
@@ -64,88 +63,99 @@ def append_to_cache(
     ring: bool,
     spec: jax.P | None,
     mask: jax.Array | None = None,
-) -> tuple[Cache, Visible]:
-    """Appends new tokens. Each sees itself and those before it that the cache could hold.
+) -> tuple[CacheState, AttentionInputs]:
+    """Appends new tokens, and returns the next state and what those tokens attend to.
 
-    ``mask`` hides more. Its last dimension counts the cache's slots, or just the new tokens.
+    Each token sees itself and the tokens before it, up to the cache's length in all. ``mask`` hides
+    more. Its last dimension covers either all the keys or only the new tokens.
     """
-    axis, size = cache.keys.ndim - 3, cache.keys.shape[-3]
+    axis, capacity = state.keys.ndim - 3, state.keys.shape[-3]
     check_sequence_unsharded(key, axis, spec)
-    start = jnp.broadcast_to(cache.position, cache.keys.shape[:axis])
-    buffers, end, overflowed = append(
-        cache[:2], start, (key, value), axis=axis, lengths=lengths, ring=ring
+    start = jnp.broadcast_to(state.position, state.keys.shape[:axis])
+    (keys, values), end, overflowed = append(
+        (state.keys, state.values), start, (key, value), axis=axis, lengths=lengths, ring=ring
     )
-    after = _placed(Cache(buffers[0], buffers[1], end, overflowed), spec)
-    keys, values, count = after.keys, after.values, key.shape[axis]
-    new = positions(start, count)
+    new_state = _shard_state(CacheState(keys, values, end, overflowed), spec)
+
+    keys, values, count = new_state.keys, new_state.values, key.shape[axis]
+    query_positions = make_positions(start, count)
     if not ring:
-        held = jnp.arange(size)
+        key_positions = jnp.arange(capacity)
     elif count == 1:
-        held = _ring_positions(end, size)
-    else:  # later tokens overwrite what earlier ones still see
-        pairs = zip(cache[:2], (key, value), strict=True)
-        keys, values = (_joined(old, x.astype(old.dtype), axis) for old, x in pairs)
-        held = jnp.concatenate([_ring_positions(start, size), new], -1)
+        key_positions = _find_ring_positions(end, capacity)
+    else:
+        # Later tokens overwrite slots that earlier ones still see, so use the old cache.
+        keys = _concatenate_tokens(state.keys, key, axis)
+        values = _concatenate_tokens(state.values, value, axis)
+        old_positions = _find_ring_positions(start, capacity)
+        key_positions = jnp.concatenate([old_positions, query_positions], -1)
 
-    held, asking = held[..., None, None, :], new[..., None, :, None]
-    visible = (held >= 0) & (held <= asking) & (held > asking - size)
+    k, q = key_positions[..., None, None, :], query_positions[..., None, :, None]
+    visible = (k >= 0) & (k <= q) & (k > q - capacity)
     if mask is not None:
-        visible &= _over_keys(jnp.asarray(mask, bool), held - start[..., None, None, None], count)
-    return after, Visible(keys, values, visible)
-
-
-def nan_on_overflow(seen: Visible, overflowed: jax.Array) -> Visible:
-    """With NaN in the rows that have overflowed."""
-    return Visible(
-        fill_nan_rows(overflowed, seen.keys), fill_nan_rows(overflowed, seen.values), seen.mask
-    )
+        visible &= _expand_mask(jnp.asarray(mask, bool), k - start[..., None, None, None], count)
+    return new_state, AttentionInputs(keys, values, visible)
 
 
 def attend_to_cache(
-    attention: Attention, query: jax.Array, seen: Visible, overflowed: jax.Array
-) -> Any:
-    """Runs ``attention``. A row whose cache has overflowed is NaN."""
+    attention_fn: AttentionFn, query: jax.Array, inputs: AttentionInputs, overflowed: jax.Array
+) -> jax.Array:
+    """Runs ``attention_fn``, and fills the output's overflowed rows with NaN."""
 
-    def run(query: jax.Array, seen: Visible, overflowed: jax.Array) -> jax.Array:
-        return fill_nan_rows(overflowed, attention(query, seen.keys, seen.values, mask=seen.mask))
+    def run(query: jax.Array, inputs: AttentionInputs, overflowed: jax.Array) -> jax.Array:
+        output = attention_fn(query, inputs.keys, inputs.values, mask=inputs.mask)
+        return fill_nan_rows(overflowed, output)
 
-    *batch, _, heads, _ = inherit_spec(jax.typeof(seen.values), query.shape)
-    return auto_partition(run, (query, seen, overflowed), jax.P(*batch, None, heads))
+    *batch, _, heads, _ = inherit_spec(jax.typeof(inputs.values), query.shape)
+    return auto_partition(run, (query, inputs, overflowed), jax.P(*batch, None, heads))
 
 
-def positions(start: jax.Array, count: int) -> jax.Array:
-    """``[*batch, count]``: where new tokens stand in their sequences."""
+def nan_on_overflow(inputs: AttentionInputs, overflowed: jax.Array) -> AttentionInputs:
+    """Fills the overflowed rows of the keys and values with NaN."""
+    keys, values = fill_nan_rows(overflowed, inputs.keys), fill_nan_rows(overflowed, inputs.values)
+    return AttentionInputs(keys, values, inputs.mask)
+
+
+def make_positions(start: jax.Array, count: int) -> jax.Array:
+    """Returns the ``[*batch, count]`` positions of new tokens in their sequences."""
     return start[..., None] + jnp.arange(count)
 
 
-def _placed(cache: Cache, spec: jax.P | None) -> Cache:
-    specs = cache_specs(spec, cache.keys.ndim)
-    return Cache(*map(shard, cache, specs)) if specs else cache
+def _shard_state(state: CacheState, spec: jax.P | None) -> CacheState:
+    if spec is None:
+        return state
+    return CacheState(*map(shard, state, make_specs(spec, state.keys.ndim)))
 
 
-def _ring_positions(end: jax.Array, size: int) -> jax.Array:
-    """Which token each slot holds once ``end`` have been written. Negative if none."""
+def _find_ring_positions(end: jax.Array, capacity: int) -> jax.Array:
+    """Returns the position of the token in each slot after ``end`` writes, negative if empty."""
     last = end[..., None] - 1
-    return last - (last - jnp.arange(size)) % size
+    return last - (last - jnp.arange(capacity)) % capacity
 
 
-def _joined(old: jax.Array, new: jax.Array, axis: int) -> jax.Array:
-    now = jax.typeof(old).sharding
-    if now.mesh.explicit_axes:
-        whole = jax.P(*(None if dim == axis else entry for dim, entry in enumerate(now.spec)))
-        old, new = jax.reshard((old, new), now.update(spec=whole))
+def _concatenate_tokens(old: jax.Array, new: jax.Array, axis: int) -> jax.Array:
+    """Concatenates along ``axis``, which is first replicated over any Explicit mesh axes."""
+    new = new.astype(old.dtype)
+    sharding = jax.typeof(old).sharding
+    if sharding.mesh.explicit_axes:
+        spec = jax.P(*(None if dim == axis else entry for dim, entry in enumerate(sharding.spec)))
+        old, new = jax.reshard((old, new), sharding.update(spec=spec))
     return jnp.concatenate([old, new], axis)
 
 
-def _over_keys(mask: jax.Array, offsets: jax.Array, count: int) -> jax.Array:
-    """``offsets`` is each key's place among the new tokens, and negative for earlier ones."""
-    if mask.shape[-1] == 1 or mask.shape[-1] == offsets.shape[-1] != count:
+def _expand_mask(mask: jax.Array, offsets: jax.Array, count: int) -> jax.Array:
+    """Expands a mask over the ``count`` new tokens to all the keys. Older keys stay visible.
+
+    ``offsets`` is each key's index among the new tokens, and is negative for older keys.
+    """
+    num_keys = offsets.shape[-1]
+    if mask.shape[-1] == 1 or mask.shape[-1] == num_keys != count:
         return mask
     if mask.shape[-1] != count:
         raise ValueError(
             f"mask has shape {mask.shape}. Its last dimension must count the {count} new tokens "
-            f"or the {offsets.shape[-1]} keys that they see."
+            f"or the {num_keys} keys that they see."
         )
     rows = jnp.broadcast_shapes(mask.shape[:-1], offsets.shape[:-1])
-    chosen = jnp.broadcast_to(jnp.clip(offsets, 0, count - 1), (*rows, offsets.shape[-1]))
-    return (offsets < 0) | jnp.take_along_axis(jnp.broadcast_to(mask, (*rows, count)), chosen, -1)
+    indices = jnp.broadcast_to(jnp.clip(offsets, 0, count - 1), (*rows, num_keys))
+    return (offsets < 0) | jnp.take_along_axis(jnp.broadcast_to(mask, (*rows, count)), indices, -1)

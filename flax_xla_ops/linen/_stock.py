@@ -1,0 +1,34 @@
+"""Calling a stock layer's method with its matmul or convolution hook replaced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import linen
+
+from flax_xla_ops._layers.linear import MatmulFn, UpcastingMatmul, select_matmul
+
+
+def set_default_hooks(layer: linen.Module, **defaults: MatmulFn) -> None:
+    """Sets each hook that the user left as ``None``, applying the layer's ``quantize`` option."""
+    for name, default in defaults.items():
+        hook = select_matmul(getattr(layer, name), default, getattr(layer, "quantize", None))
+        object.__setattr__(layer, name, hook)
+
+
+def call_with_upcast_bias(
+    layer: linen.Module, hook_name: str, stock_call: Callable[..., jax.Array], *args: Any
+) -> jax.Array:
+    """Runs ``stock_call(*args)``, but adds the layer's bias in at least float32.
+
+    ``hook_name`` is the attribute that holds the layer's matmul or convolution.
+    """
+    if not layer.use_bias:
+        return stock_call(*args)
+    hook = getattr(layer, hook_name)
+    matmul = UpcastingMatmul(hook)
+    object.__setattr__(layer, hook_name, matmul)  # Linen modules are frozen
+    try:
+        return matmul.downcast(stock_call(*args))
+    finally:
+        object.__setattr__(layer, hook_name, hook)
