@@ -1,4 +1,4 @@
-"""Sample models, on either our layers or stock Flax's, that fit the mesh they are called on."""
+"""Sample models that run on our layers or stock Flax's, and adapt to the current mesh."""
 
 from flax_xla_ops.models._convnext import ConvNeXt
 from flax_xla_ops.models._generate import generate

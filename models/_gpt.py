@@ -1,10 +1,9 @@
-"""GPT-2's architecture: data parallel, fully sharded, tensor-parallel or a pipeline."""
+"""GPT-2's architecture: data-parallel, fully sharded, tensor-parallel or pipelined."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,34 +18,43 @@ from flax_xla_ops.models._partitioning import (
     FSDP,
     MODEL,
     STAGE,
-    even_spec,
+    get_mesh_for,
+    make_even_spec,
     mesh_axis_size,
-    select_mesh,
+    nontrivial_axes,
     shard_batch,
-    sharded_axes,
 )
-from flax_xla_ops.models._transformer import NORM_EPSILON, Block, initializer
+from flax_xla_ops.models._transformer import NORM_EPSILON, Block, scaled_normal_init
+
+_Carry = tuple[jax.Array, jax.Array]
+"""The hidden states, and each example's index in the full batch."""
 
 
 class GPT(nnx.Module):
-    """Gives the next token's logits at each place of ``[batch, tokens]``.
+    """Predicts the next token at each position, with GPT-2's architecture.
 
     The blocks' parameters are stacked along a first dimension, which ``stage`` splits.
 
     Args:
-        vocabulary: How many tokens there are.
-        context: The longest sequence.
-        width: The features of each token.
-        depth: How many blocks.
-        heads: How many attention heads.
-        microbatches: How many parts a pipeline cuts the batch into. The default is up to four
-            for each stage.
-        remat: Recompute each block in the backward pass, to save memory.
+        vocabulary: The number of distinct tokens.
+        context: The length of the longest sequence.
+        width: The number of features for each token.
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        microbatches: The number of microbatches that a pipeline splits the batch into. The default
+            is up to four for each stage.
+        remat: Whether to recompute each block in the backward pass, to save memory.
         quantize: ``"int8"`` runs the blocks' linear layers on 8-bit integers.
-        dropout: The share of the embeddings and of each branch's output that training drops.
-        dtype: What the products compute in. Parameters and logits are float32.
-        layers: Where layers come from: our ``nnx``, or ``flax.nnx``.
+        dropout: The fraction of the embeddings and of each branch's output that training drops.
+        dtype: The dtype that the matmuls compute in. Parameters and logits are float32.
+        layers: The module that supplies the layers: our ``nnx``, or ``flax.nnx``.
         rngs: Draws the initial parameters and the dropout masks.
+
+    Examples:
+        >>> from flax_xla_ops.models import GPT
+        >>> model = nnx.eval_shape(lambda: GPT(256, 32, rngs=nnx.Rngs(0)))
+        >>> nnx.eval_shape(GPT.__call__, model, jnp.zeros((2, 5), "int32")).shape
+        (2, 5, 256)
     """
 
     mesh_axes: tuple[str, ...] = (DATA, FSDP, MODEL, STAGE)
@@ -78,7 +86,7 @@ class GPT(nnx.Module):
         self.width, self.depth, self.heads = width, depth, heads
         self.microbatches, self.remat, self.by_hand = microbatches, remat, layers is nnx
 
-        def block(key: jax.Array) -> Block:
+        def make_block(key: jax.Array) -> Block:
             gain = (2 * depth) ** -0.5  # keeps the sum of all branches at one branch's scale
             return Block(
                 width,
@@ -90,18 +98,19 @@ class GPT(nnx.Module):
                 rngs=nnx.Rngs(key),
             )
 
-        small = initializer(width)
-        self.tokens = layers.Embed(vocabulary, width, embedding_init=small, rngs=rngs)
-        self.positions = layers.Embed(context, width, embedding_init=small, rngs=rngs)
-        self.blocks = jax.vmap(block)(jax.random.split(rngs.params(), depth))
+        init = scaled_normal_init(width)
+        self.tokens = layers.Embed(vocabulary, width, embedding_init=init, rngs=rngs)
+        self.positions = layers.Embed(context, width, embedding_init=init, rngs=rngs)
+        self.blocks = jax.vmap(make_block)(jax.random.split(rngs.params(), depth))
         self.norm = layers.LayerNorm(width, epsilon=NORM_EPSILON, dtype=dtype, rngs=rngs)
         self.dropout = ExampleDropout(dropout, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Maps ids, ``[batch, tokens]``, to float32 logits, ``[batch, tokens, vocabulary]``."""
         return self.logits(self.features(tokens))
 
     def features(self, tokens: jax.Array) -> jax.Array:
-        """The final hidden states, ``[batch, tokens, width]``."""
+        """Maps ids, ``[batch, tokens]``, to final hidden states, ``[batch, tokens, width]``."""
         mesh = self.checked_mesh()
         if tokens.ndim != 2 or tokens.shape[1] > self.context:
             raise ValueError(
@@ -110,82 +119,88 @@ class GPT(nnx.Module):
             )
         x = self.dropout(self.embed(tokens, jnp.arange(tokens.shape[1])))
 
-        # A pipeline's layers are pure, so dropout's keys and the examples' places travel along.
+        # A pipeline's layers are pure, so they take dropout's keys and the examples' indices.
         keys = jax.random.split(self.dropout.rngs(), self.depth) if self.dropout.is_on else None
         stack, carry = (self.blocks, keys), (x, jnp.arange(len(x)))
-        step: Any = partial(_through_block, self.dropout.rate)
+        step: Callable[..., _Carry] = partial(_apply_block, self.dropout.rate)
         if self.remat:
             step = jax.checkpoint(step, prevent_cse=False)
-        if self.by_hand and sharded_axes(mesh, STAGE):
-            parts = self._microbatches(len(x), mesh)
-            x, _ = spmd.pipeline(step, stack, carry, axis_name=STAGE, microbatches=parts)
+        if self.by_hand and nontrivial_axes(mesh, STAGE):
+            count = self._count_microbatches(len(x), mesh)
+            x, _ = spmd.pipeline(step, stack, carry, axis_name=STAGE, microbatches=count)
         else:
             (x, _), _ = jax.lax.scan(lambda carry, layer: (step(layer, carry), None), carry, stack)
         return self.norm(x)
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-        """What enters the first block."""
-        places = spmd.shard(self.positions, jax.P())
-        return shard_batch(self._gathered_tokens()(tokens) + places(positions))
+        """Returns the sum of the embeddings of ``tokens`` and of their ``positions``."""
+        embed_positions = spmd.shard(self.positions, jax.P())
+        return shard_batch(self._gather_embedding()(tokens) + embed_positions(positions))
 
     def logits(self, features: jax.Array) -> jax.Array:
-        """Scores hidden states against the tokens' own embeddings."""
-        table = self._gathered_tokens().embedding[...].astype(features.dtype)
+        """Returns float32 logits for hidden states, using the tied token embeddings."""
+        table = self._gather_embedding().embedding[...].astype(features.dtype)
         return jnp.einsum("...w,vw->...v", features, table, preferred_element_type=jnp.float32)
 
     def total_loss(self, tokens: jax.Array, targets: jax.Array) -> jax.Array:
-        """The cross-entropy, summed over the ``targets`` that are not negative.
+        """Returns the cross-entropy, summed over the batch.
 
-        On our layers the logits are never whole in memory.
+        On our layers, the full logits are never in memory.
+
+        Args:
+            tokens: The input ids, ``[batch, tokens]``.
+            targets: The id to predict at each position. A negative one is ignored.
+
+        Returns:
+            A scalar.
         """
         features = self.features(tokens)
         if not self.by_hand:
             losses = optax.softmax_cross_entropy_with_integer_labels(self.logits(features), targets)
             return losses.sum(where=targets >= 0)
-        table = self._gathered_tokens().embedding[...]
+        table = self._gather_embedding().embedding[...]
         return ops.linear_cross_entropy(features, table.T, targets, reduction="sum")
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
-        """How ``param_specs`` lays the parameters out."""
+        """Yields each parameter with the spec that ``param_specs`` starts from."""
         branches = (self.blocks.attention, self.blocks.mlp)
-        split = {id(param): spec for each in branches for param, spec in each.variable_specs()}
+        specs = {id(param): spec for branch in branches for param, spec in branch.variable_specs()}
         for _, param in nnx.to_flat_state(nnx.state(self.blocks)):
-            yield param, jax.P(STAGE, *split.get(id(param), ()))
+            yield param, jax.P(STAGE, *specs.get(id(param), ()))
         yield self.tokens.embedding, jax.P(MODEL)  # so the logits are split, and never summed
         for param in self.positions.embedding, self.norm.scale, self.norm.bias:
             yield param, jax.P()
 
     def checked_mesh(self) -> AbstractMesh:
-        """The mesh in force. Raises if this model does not fit it."""
-        mesh = select_mesh(self)
-        for axis, count, what in (MODEL, self.heads, "heads"), (STAGE, self.depth, "layers"):
-            if count % mesh_axis_size(mesh, axis):
+        """Returns the current mesh, or raises ``ValueError`` if this model cannot run on it."""
+        mesh = get_mesh_for(self)
+        for axis, count, noun in (MODEL, self.heads, "heads"), (STAGE, self.depth, "layers"):
+            if count % (size := mesh_axis_size(mesh, axis)):
                 raise ValueError(
-                    f"The GPT has {count} {what}, which {axis}={mesh_axis_size(mesh, axis)} devices cannot "
+                    f"The GPT has {count} {noun}, which {axis}={size} devices cannot "
                     f"share evenly. Give that axis a size that divides {count}."
                 )
         return mesh
 
-    def _gathered_tokens(self) -> nnx.Embed:
-        """Whole along ``fsdp``. Left to choose, XLA would gather the batch instead."""
+    def _gather_embedding(self) -> nnx.Embed:
+        """Gathers the token embeddings over ``fsdp``. Otherwise XLA would gather the batch."""
         mesh = jax.sharding.get_abstract_mesh()
-        return spmd.shard(self.tokens, even_spec(mesh, self.tokens.embedding.shape, [MODEL]))
+        return spmd.shard(self.tokens, make_even_spec(mesh, self.tokens.embedding.shape, [MODEL]))
 
-    def _microbatches(self, batch: int, mesh: AbstractMesh) -> int:
+    def _count_microbatches(self, batch: int, mesh: AbstractMesh) -> int:
         if self.microbatches is not None:
             return self.microbatches
-        rows = batch // math.gcd(
-            batch, mesh_axis_size(mesh, DATA, FSDP)
-        )  # so each still splits evenly
-        return max(
-            parts for parts in range(1, 4 * mesh_axis_size(mesh, STAGE) + 1) if rows % parts == 0
-        )
+        # A divisor of the local batch, so that each microbatch still splits evenly over devices.
+        local_batch = batch // math.gcd(batch, mesh_axis_size(mesh, DATA, FSDP))
+        limit = 4 * mesh_axis_size(mesh, STAGE)
+        return max(count for count in range(1, limit + 1) if local_batch % count == 0)
 
 
-def _through_block(
-    rate: float, layer: tuple[Block, jax.Array | None], carry: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    (block, key), (x, places) = layer, carry
+def _apply_block(
+    dropout_rate: float, layer: tuple[Block, jax.Array | None], carry: _Carry
+) -> _Carry:
+    (block, key), (x, indices) = layer, carry
     if key is None:
-        return block(x), places
-    return block(x, partial(ExampleDropout(rate, rngs=nnx.Rngs(key)), places=places)), places
+        return block(x), indices
+    dropout = ExampleDropout(dropout_rate, rngs=nnx.Rngs(key))
+    return block(x, partial(dropout, indices=indices)), indices

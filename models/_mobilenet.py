@@ -1,4 +1,4 @@
-"""MobileNet: depthwise separable convolutions, data parallel through the conversion layers."""
+"""MobileNet, made data-parallel with ``FullToShard`` and ``ShardToFull``."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,31 +10,31 @@ from jax.typing import DTypeLike
 
 from flax_xla_ops import nnx, spmd
 from flax_xla_ops._core.arguments import parse_int
-from flax_xla_ops.models._blocks import ConvNormRelu, ExampleDropout, average_pixels
+from flax_xla_ops.models._blocks import ConvNormRelu, ExampleDropout, global_average_pool
 from flax_xla_ops.models._partitioning import (
     DATA,
     FSDP,
     MODEL,
     batch_axes,
-    select_mesh,
+    get_mesh_for,
     shard_batch,
 )
 
 
 class MobileNet(nnx.Module):
-    """Classifies ``[batch, height, width, channels]``. The defaults suit 28 to 32 pixels.
+    """Classifies images with a MobileNet. The defaults suit 28 to 32 pixels.
 
     Under a mesh, each device runs the blocks on its own examples.
 
     Args:
-        channels: The images' channels.
-        classes: How many logits to return.
-        stem: The first convolution's features.
-        blocks: ``(features, stride)`` of each depthwise separable block.
-        dropout: The share of the pooled features that training drops.
-        dtype: What the blocks compute in. Parameters and logits are float32.
-        layers: Where layers come from. ``flax.nnx`` gives the same model on stock ones, all of
-            which XLA partitions.
+        channels: The number of channels in the images.
+        classes: The number of logits for each image.
+        stem: The number of features that the first convolution outputs.
+        blocks: The ``(features, stride)`` of each depthwise separable block.
+        dropout: The fraction of the pooled features that training drops.
+        dtype: The dtype that the blocks compute in. Parameters and logits are float32.
+        layers: The module that supplies the layers. ``flax.nnx`` gives the same model on stock
+            layers, which XLA partitions by itself.
         rngs: Draws the initial parameters and the dropout masks.
 
     Examples:
@@ -61,25 +61,26 @@ class MobileNet(nnx.Module):
         parse_int("stem", stem)
         if any(len(block) != 2 or min(block) < 1 for block in blocks):
             raise ValueError(f"blocks is {blocks}. Pass pairs of positive features and strides.")
-        unit = partial(ConvNormRelu, dtype=dtype, layers=layers, rngs=rngs)
-        units, width = [unit(channels, stem, 3)], stem
+        conv = partial(ConvNormRelu, dtype=dtype, layers=layers, rngs=rngs)
+        body, width = [conv(channels, stem, 3)], stem
         for features, stride in blocks:
-            units += [unit(width, width, 3, stride=stride, groups=width), unit(width, features, 1)]
+            body += [conv(width, width, 3, stride=stride, groups=width), conv(width, features, 1)]
             width = features
-        self.body = nnx.Sequential(*units, average_pixels)
+        self.body = nnx.Sequential(*body, global_average_pool)
         self.head = layers.Linear(width, classes, rngs=rngs)
         self.dropout = ExampleDropout(dropout, rngs=rngs)
         self.by_hand = layers is nnx  # stock BatchNorm would be wrong on shards
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        axes = batch_axes(select_mesh(self))
+        """Maps ``[batch, height, width, channels]`` to float32 logits, ``[batch, classes]``."""
+        axes = batch_axes(get_mesh_for(self))
         if not (self.by_hand and axes):
             return self.head(self.dropout(self.body(shard_batch(images))))
         # Only the batch's axes become manual, so XLA can still split the features.
         shards = nnx.FullToShard(jax.P(axes), pad="edge", axis_names=axes)(images)
-        features = spmd.per_shard(self._on_shard)(shards, nnx.ReplicaId(axes))
+        features = spmd.per_shard(self._extract_local_features)(shards, nnx.ReplicaId(axes))
         return self.head(nnx.ShardToFull(jax.P(axes))(features))
 
-    def _on_shard(self, images: jax.Array, replica_id: nnx.ReplicaId) -> jax.Array:
-        places = replica_id() * len(images) + jnp.arange(len(images))
-        return self.dropout(self.body(images), places)
+    def _extract_local_features(self, images: jax.Array, replica_id: nnx.ReplicaId) -> jax.Array:
+        indices = replica_id() * len(images) + jnp.arange(len(images))
+        return self.dropout(self.body(images), indices)

@@ -1,4 +1,4 @@
-"""The models by name, each with what a trainer needs to know of it."""
+"""The models by name, each with what a trainer needs to know about it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,12 +15,19 @@ from flax_xla_ops.models._unet import UNet
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to build a model and train it.
+    """Describes how to build a model and how to train it.
 
     Attributes:
-        build: Takes ``channels`` and ``classes``, or for text ``vocabulary`` and ``context``.
+        build: The constructor. It takes ``channels`` and ``classes``, or for text ``vocabulary``
+            and ``context``.
         task: Whether the logits are for each image, each pixel or each token.
-        learning_rate: A good peak for AdamW, at the default size.
+        learning_rate: A good peak learning rate for AdamW, at the model's default size.
+
+    Examples:
+        >>> from flax_xla_ops.models import MODELS
+        >>> recipe = MODELS["unet"]
+        >>> recipe.build.__name__, recipe.task, recipe.learning_rate
+        ('UNet', 'segment', 0.01)
     """
 
     build: Callable[..., nnx.Module]
@@ -38,3 +45,4 @@ MODELS: dict[str, Recipe] = {
     "unet": Recipe(UNet, "segment", 1e-2),
     "gpt": Recipe(GPT, "text", 5e-3),
 }
+"""The recipe of each sample model, by the name that the command line takes."""

@@ -1,4 +1,4 @@
-"""ResNet and ResNeXt, data parallel through ``PerShard``."""
+"""ResNet and ResNeXt, made data-parallel with ``PerShard``."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,24 +15,28 @@ from flax_xla_ops.models._blocks import (
     ConvNorm,
     ConvNormRelu,
     ExampleDropout,
-    average_pixels,
     check_stages,
+    global_average_pool,
 )
 from flax_xla_ops.models._partitioning import (
     DATA,
     FSDP,
     MODEL,
     batch_axes,
-    select_mesh,
+    get_mesh_for,
     shard_batch,
 )
 
 
 class ImageNetStem(ConvNormRelu):
-    """A 7x7 convolution and a max pool, each of which halves the image."""
+    """Applies a 7x7 convolution and a max pool, each of which halves the image."""
 
-    def __init__(self, inputs: int, outputs: int, *, layers: ModuleType, **shared: Any) -> None:
-        super().__init__(inputs, outputs, 7, stride=2, padding=3, layers=layers, **shared)
+    def __init__(
+        self, in_features: int, out_features: int, *, layers: ModuleType, **options: Any
+    ) -> None:
+        super().__init__(
+            in_features, out_features, 7, stride=2, padding=3, layers=layers, **options
+        )
         self.max_pool = layers.max_pool
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -40,57 +44,66 @@ class ImageNetStem(ConvNormRelu):
 
 
 class ResidualBlock(nnx.Module):
-    """Two 3x3 convolutions or, given a ``bottleneck`` width, one between two 1x1."""
+    """Adds a branch of two 3x3 convolutions or, given a ``bottleneck`` width, 1x1, 3x3 and 1x1."""
 
     def __init__(
         self,
-        inputs: int,
-        outputs: int,
-        *,
+        in_features: int,
+        out_features: int,
         bottleneck: int | None,
         stride: int,
         groups: int,
-        **shared: Any,
+        **options: Any,
     ) -> None:
         # "SAME" would pad unevenly at stride 2, and so not fit weights from PyTorch.
         if bottleneck is None:
             self.branch = nnx.Sequential(
-                ConvNormRelu(inputs, outputs, 3, stride=stride, padding=1, **shared),
-                ConvNorm(outputs, outputs, 3, **shared),
+                ConvNormRelu(in_features, out_features, 3, stride=stride, padding=1, **options),
+                ConvNorm(out_features, out_features, 3, **options),
             )
         else:
             self.branch = nnx.Sequential(
-                ConvNormRelu(inputs, bottleneck, 1, **shared),
+                ConvNormRelu(in_features, bottleneck, 1, **options),
                 ConvNormRelu(
-                    bottleneck, bottleneck, 3, stride=stride, groups=groups, padding=1, **shared
+                    bottleneck, bottleneck, 3, stride=stride, groups=groups, padding=1, **options
                 ),
-                ConvNorm(bottleneck, outputs, 1, **shared),
+                ConvNorm(bottleneck, out_features, 1, **options),
             )
-        reshapes = stride > 1 or inputs != outputs
-        self.shortcut = ConvNorm(inputs, outputs, 1, stride=stride, **shared) if reshapes else None
+        changes_shape = stride > 1 or in_features != out_features
+        self.shortcut = (
+            ConvNorm(in_features, out_features, 1, stride=stride, **options)
+            if changes_shape
+            else None
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return nnx.relu(self.branch(x) + (x if self.shortcut is None else self.shortcut(x)))
 
 
 class ResNet(nnx.Module):
-    """Classifies ``[batch, height, width, channels]``. The defaults suit 28 to 32 pixels.
+    """Classifies images with a ResNet or ResNeXt. The defaults suit 28 to 32 pixels.
 
     Args:
-        channels: The images' channels.
-        classes: How many logits to return.
-        stem: The first convolution's features.
-        widths: Each stage's features. Every stage but the first halves the image.
-        depths: Each stage's number of blocks.
-        bottlenecks: Each stage's inner features, for bottleneck blocks in place of basic ones.
-        groups: Of each bottleneck's 3x3 convolution. More than one makes a ResNeXt.
-        imagenet_stem: Start with a 7x7 convolution and a pool, which quarter a large image.
-        mean: Subtracted from each channel of the images, on their scale of -1 to 1.
-        std: What each channel is then divided by.
-        dropout: The share of the pooled features that training drops.
-        dtype: What the blocks compute in. Parameters and logits are float32.
-        layers: Where layers come from: our ``nnx``, or ``flax.nnx``.
+        channels: The number of channels in the images.
+        classes: The number of logits for each image.
+        stem: The number of features that the first convolution outputs.
+        widths: The number of features in each stage. Every stage but the first halves the image.
+        depths: The number of blocks in each stage.
+        bottlenecks: The inner width of each stage's bottleneck blocks. None gives basic blocks.
+        groups: The number of groups in a bottleneck's 3x3 convolution. Several make a ResNeXt.
+        imagenet_stem: Whether to start with a 7x7 convolution and a pool, each of stride 2.
+        mean: The mean to subtract from each channel of the images, on their scale of -1 to 1.
+        std: The standard deviation that each channel is then divided by.
+        dropout: The fraction of the pooled features that training drops.
+        dtype: The dtype that the blocks compute in. Parameters and logits are float32.
+        layers: The module that supplies the layers: our ``nnx``, or ``flax.nnx``.
         rngs: Draws the initial parameters and the dropout masks.
+
+    Examples:
+        >>> from flax_xla_ops.models import ResNet
+        >>> model = nnx.eval_shape(lambda: ResNet(1, 10, rngs=nnx.Rngs(0)))
+        >>> nnx.eval_shape(ResNet.__call__, model, jnp.ones((2, 28, 28, 1))).shape
+        (2, 10)
     """
 
     mesh_axes: tuple[str, ...] = (DATA, FSDP, MODEL)
@@ -120,27 +133,31 @@ class ResNet(nnx.Module):
             check_stages(widths=widths, bottlenecks=bottlenecks)
         elif groups != 1:
             raise ValueError(f"groups is {groups}, but basic blocks have none. Pass bottlenecks.")
-        shared: dict[str, Any] = {"dtype": dtype, "layers": layers, "rngs": rngs}
+        options: dict[str, Any] = {"dtype": dtype, "layers": layers, "rngs": rngs}
 
-        start = ImageNetStem if imagenet_stem else partial(ConvNormRelu, size=3)
-        steps: list[Any] = [start(channels, stem, **shared)]
-        inputs = stem
+        make_stem = ImageNetStem if imagenet_stem else partial(ConvNormRelu, kernel_size=3)
+        body: list[nnx.Module] = [make_stem(channels, stem, **options)]
+        in_features = stem
         for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
-            inner = None if bottlenecks is None else bottlenecks[stage]
-            block: Any = partial(ResidualBlock, bottleneck=inner, groups=groups, **shared)
-            first = block(inputs, width, stride=2 if stage else 1)
-            rest = [block(width, width, stride=1) for _ in range(depth - 1)]
-            steps.append(nnx.Sequential(first, *rest))
-            inputs = width
+            bottleneck = None if bottlenecks is None else bottlenecks[stage]
+            blocks = []
+            for index in range(depth):
+                stride = 2 if stage > 0 and index == 0 else 1
+                blocks.append(
+                    ResidualBlock(in_features, width, bottleneck, stride, groups, **options)
+                )
+                in_features = width
+            body.append(nnx.Sequential(*blocks))
 
         self.mean, self.std = tuple(mean), tuple(std)
-        self.body = nnx.Sequential(*steps, average_pixels)
-        self.head = layers.Linear(inputs, classes, rngs=rngs)
+        self.body = nnx.Sequential(*body, global_average_pool)
+        self.head = layers.Linear(in_features, classes, rngs=rngs)
         self.dropout = ExampleDropout(dropout, rngs=rngs)
         self.by_hand = layers is nnx  # stock BatchNorm would be wrong on shards
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        axes = batch_axes(select_mesh(self))
+        """Maps ``[batch, height, width, channels]`` to float32 logits, ``[batch, classes]``."""
+        axes = batch_axes(get_mesh_for(self))
         x = (images - jnp.array(self.mean)) / jnp.array(self.std)
         if self.by_hand and axes:
             x = nnx.PerShard(self.body, jax.P(axes), jax.P(axes), axis_names=axes)(x)

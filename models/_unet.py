@@ -1,4 +1,4 @@
-"""A U-Net whose images are split by height, with halos passed between the devices."""
+"""A U-Net whose images are split by height, with a halo exchange between the devices."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -17,18 +17,18 @@ from flax_xla_ops.models._partitioning import (
     HEIGHT,
     MODEL,
     batch_axes,
+    get_mesh_for,
     mesh_axis_size,
-    select_mesh,
+    nontrivial_axes,
     shard_batch,
-    sharded_axes,
 )
 
 
 class HaloConv(ConvNormRelu):
-    """A 3x3 unit that, on a band of an image, first fetches a row from each neighbour."""
+    """Applies a 3x3 ``ConvNormRelu``. On a shard, it first fetches a row from each neighbour."""
 
-    def __init__(self, inputs: int, outputs: int, **shared: Any) -> None:
-        super().__init__(inputs, outputs, 3, padding=((0, 0), (1, 1)), **shared)
+    def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
+        super().__init__(in_features, out_features, 3, padding=((0, 0), (1, 1)), **options)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         if HEIGHT in jax.sharding.get_abstract_mesh().manual_axes:
@@ -37,24 +37,24 @@ class HaloConv(ConvNormRelu):
 
 
 class Level(nnx.Module):
-    """One resolution of the U, around all the coarser ones."""
+    """Encodes and decodes at one resolution, around all the coarser levels."""
 
     def __init__(
-        self, inputs: int, widths: Sequence[int], *, layers: ModuleType, **shared: Any
+        self, in_features: int, widths: Sequence[int], *, layers: ModuleType, **options: Any
     ) -> None:
-        def units(*sizes: int) -> nnx.Sequential:
+        def make_convs(*features: int) -> nnx.Sequential:
             return nnx.Sequential(
-                *(HaloConv(*io, layers=layers, **shared) for io in pairwise(sizes))
+                *(HaloConv(*pair, layers=layers, **options) for pair in pairwise(features))
             )
 
         width, *coarser = widths
-        self.encode = units(inputs, width, width)
-        self.below = Level(width, coarser, layers=layers, **shared) if coarser else None
+        self.encode = make_convs(in_features, width, width)
+        self.below = Level(width, coarser, layers=layers, **options) if coarser else None
         if coarser:
-            # These 2x2 windows at stride 2 never cross a band's edge, and so need no halo.
+            # These 2x2 windows at stride 2 never cross a shard's edge, and so need no halo.
             self.max_pool = layers.max_pool
-            self.upsample = layers.ConvTranspose(coarser[0], width, (2, 2), (2, 2), **shared)
-            self.decode = units(2 * width, width, width)
+            self.upsample = layers.ConvTranspose(coarser[0], width, (2, 2), (2, 2), **options)
+            self.decode = make_convs(2 * width, width, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.encode(x)
@@ -65,16 +65,22 @@ class Level(nnx.Module):
 
 
 class UNet(nnx.Module):
-    """Gives logits for each pixel of ``[batch, height, width, channels]``, of any size.
+    """Segments images of any size with a U-Net.
 
     Args:
-        channels: The images' channels.
-        classes: How many logits each pixel has.
-        widths: Each level's features. Every level but the first halves the image.
-        dropout: The share of the last features that training drops.
-        dtype: What the levels compute in. Parameters and logits are float32.
-        layers: Where layers come from: our ``nnx``, or ``flax.nnx``.
+        channels: The number of channels in the images.
+        classes: The number of logits for each pixel.
+        widths: The number of features at each level. Every level but the first halves the image.
+        dropout: The fraction of the last features that training drops.
+        dtype: The dtype that the levels compute in. Parameters and logits are float32.
+        layers: The module that supplies the layers: our ``nnx``, or ``flax.nnx``.
         rngs: Draws the initial parameters and the dropout masks.
+
+    Examples:
+        >>> from flax_xla_ops.models import UNet
+        >>> model = nnx.eval_shape(lambda: UNet(1, 3, rngs=nnx.Rngs(0)))
+        >>> nnx.eval_shape(UNet.__call__, model, jnp.ones((2, 30, 28, 1))).shape
+        (2, 30, 28, 3)
     """
 
     mesh_axes: tuple[str, ...] = (DATA, FSDP, MODEL, HEIGHT)
@@ -98,17 +104,20 @@ class UNet(nnx.Module):
         self.by_hand = layers is nnx  # stock BatchNorm would be wrong on shards
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        mesh, (_, rows, columns, _) = select_mesh(self), images.shape
-        extra = [(0, -size % self.shrinkage) for size in (rows, columns)]
-        x = jnp.pad(images, [(0, 0), *extra, (0, 0)], mode="edge")
-        if (coarsest := x.shape[1] // self.shrinkage) % (devices := mesh_axis_size(mesh, HEIGHT)):
+        """Maps ``[batch, height, width, channels]`` to ``classes`` float32 logits per pixel."""
+        mesh = get_mesh_for(self)
+        _, rows, columns, _ = images.shape
+        padding = [(0, -size % self.shrinkage) for size in (rows, columns)]
+        x = jnp.pad(images, [(0, 0), *padding, (0, 0)], mode="edge")
+        coarsest, devices = x.shape[1] // self.shrinkage, mesh_axis_size(mesh, HEIGHT)
+        if coarsest % devices:
             raise ValueError(
                 f"The images' {rows} rows shrink to {coarsest}, which {HEIGHT}={devices} devices "
                 f"cannot share evenly. Resize them to a multiple of {devices * self.shrinkage}."
             )
-        if self.by_hand and sharded_axes(mesh, HEIGHT):
-            bands, axes = jax.P(batch_axes(mesh) or None, HEIGHT), (*batch_axes(mesh), HEIGHT)
-            x = nnx.PerShard(self.body, bands, bands, axis_names=axes)(x)
+        if self.by_hand and nontrivial_axes(mesh, HEIGHT):
+            spec, axes = jax.P(batch_axes(mesh) or None, HEIGHT), (*batch_axes(mesh), HEIGHT)
+            x = nnx.PerShard(self.body, spec, spec, axis_names=axes)(x)
         else:
             x = self.body(shard_batch(x, HEIGHT))
         return self.head(self.dropout(x[:, :rows, :columns]))

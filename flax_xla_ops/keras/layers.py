@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from keras.layers import *  # noqa: F403
 
+from flax_xla_ops.keras._layers.activation import Activation as Activation
 from flax_xla_ops.keras._layers.cache import DynamicUpdateSlice as DynamicUpdateSlice
 from flax_xla_ops.keras._layers.conv import Conv1D as Conv1D
 from flax_xla_ops.keras._layers.conv import Conv1DTranspose as Conv1DTranspose
@@ -18,7 +19,6 @@ from flax_xla_ops.keras._layers.conv import DepthwiseConv1D as DepthwiseConv1D
 from flax_xla_ops.keras._layers.conv import DepthwiseConv2D as DepthwiseConv2D
 from flax_xla_ops.keras._layers.conv import SeparableConv1D as SeparableConv1D
 from flax_xla_ops.keras._layers.conv import SeparableConv2D as SeparableConv2D
-from flax_xla_ops.keras._layers.dense import Activation as Activation
 from flax_xla_ops.keras._layers.dense import Dense as Dense
 from flax_xla_ops.keras._layers.dense import EinsumDense as EinsumDense
 from flax_xla_ops.keras._layers.dense import Embedding as Embedding
@@ -35,6 +35,7 @@ from flax_xla_ops.keras._sharding.annotations import ReplicaId as ReplicaId
 from flax_xla_ops.keras._sharding.annotations import Sharding as Sharding
 from flax_xla_ops.keras._sharding.per_shard import PerShard as PerShard
 
+# Keras's aliases, which would otherwise still name the stock classes.
 AvgPool1D = AveragePooling1D
 AvgPool2D = AveragePooling2D
 AvgPool3D = AveragePooling3D
@@ -50,6 +51,6 @@ MaxPool3D = MaxPooling3D
 SeparableConvolution1D = SeparableConv1D
 SeparableConvolution2D = SeparableConv2D
 
-if TYPE_CHECKING:  # Keras ships no types, so mypy cannot follow the star
+if TYPE_CHECKING:  # Keras ships no types, so mypy cannot follow the star import
 
     def __getattr__(name: str) -> Any: ...

@@ -1,1 +1,1 @@
-"""Loading PyTorch's pretrained weights."""
+"""Loads pretrained weights from PyTorch checkpoints."""

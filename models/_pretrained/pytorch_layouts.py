@@ -1,4 +1,4 @@
-"""How PyTorch's checkpoints map onto our models: their configuration, names and layouts."""
+"""Maps the configuration, tensor names and layouts of PyTorch checkpoints onto our models."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,48 +7,49 @@ from typing import Any
 
 import numpy as np
 
+from flax_xla_ops._core.types import Shape
 from flax_xla_ops.models._transformer import NORM_EPSILON
 
 Path = tuple[Any, ...]
-Shape = tuple[int, ...]
-Take = Callable[[str, Shape], np.ndarray]
-"""Gives the checkpoint's tensor of this name, which must have this shape."""
+"""A variable's path in a model's state: attribute names and list indices."""
+GetTensor = Callable[[str, Shape], np.ndarray]
+"""Returns the checkpoint's tensor of this name, which must have this shape."""
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """One checkpoint's way into a model.
+    """Describes how to load one checkpoint into one of our models.
 
     Attributes:
         name: The model's key in ``MODELS``.
-        options: For its constructor.
-        read: Gives the variable of a path and shape, in our layout.
-        ignored: Matches the tensors that hold nothing learnt.
-        image_size: The side of the images that it was trained on.
+        options: The constructor's arguments.
+        read: Returns the value of the variable with a given path and shape, in our layout.
+        ignored: A regular expression for the names of the tensors that hold nothing learnt.
+        image_size: The side of the images that the model was trained on.
     """
 
     name: str
     options: dict[str, Any]
-    read: Callable[[Take, Path, Shape], np.ndarray]
+    read: Callable[[GetTensor, Path, Shape], np.ndarray]
     ignored: str
     image_size: int | None = None
 
 
-def conversion_for(config: Mapping[str, Any]) -> Conversion:
-    """Recognises a ``config.json``."""
+def get_conversion(config: Mapping[str, Any]) -> Conversion:
+    """Returns the conversion for the architecture that a ``config.json`` describes."""
     kind = config.get("model_type") or config.get("architecture")
     if kind == "gpt2":
-        return _gpt2(config)
+        return _make_gpt2_conversion(config)
     if match := _TIMM_RESNET.fullmatch(str(kind)):
-        return _timm_resnet(config, match)
+        return _make_resnet_conversion(config, match)
     raise ValueError(
         f"The architecture is {kind!r}. Pass a GPT-2, or one of timm's plain ResNets, such as "
         "resnet18, wide_resnet50_2 or resnext50_32x4d."
     )
 
 
-def _require(config: Mapping[str, Any], **defaults: Any) -> None:
-    """Refuses settings that would change the results but none of the tensors."""
+def _check_defaults(config: Mapping[str, Any], **defaults: Any) -> None:
+    """Rejects settings that would change the results, but no tensor's name or shape."""
     for key, default in defaults.items():
         if config.get(key, default) != default:
             raise ValueError(f"config.json sets {key} to {config[key]!r}. Only {default!r} loads.")
@@ -70,32 +71,32 @@ _TIMM_RESNET = re.compile(
 _TORCH_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var", "bias": "bias"}
 
 
-def _timm_resnet(config: Mapping[str, Any], match: re.Match[str]) -> Conversion:
-    _require(config, global_pool="avg", model_args={})
-    trained, groups = config["pretrained_cfg"], int(match["groups"] or 1)
-    channels, image_size, _ = trained["input_size"]
-    inner = groups * int(match["group_width"] or (128 if match["wide"] else 64))
-    basic = match["size"] in ("18", "34")
+def _make_resnet_conversion(config: Mapping[str, Any], match: re.Match[str]) -> Conversion:
+    _check_defaults(config, global_pool="avg", model_args={})
+    pretrained_cfg, groups = config["pretrained_cfg"], int(match["groups"] or 1)
+    channels, image_size, _ = pretrained_cfg["input_size"]
+    bottleneck = groups * int(match["group_width"] or (128 if match["wide"] else 64))
+    has_basic_blocks = match["size"] in ("18", "34")
     options = {
         "channels": channels,
         "classes": config["num_classes"],
         "stem": 64,
-        "widths": [(64 if basic else 256) << stage for stage in range(4)],
+        "widths": [(64 if has_basic_blocks else 256) << stage for stage in range(4)],
         "depths": _TIMM_DEPTHS[match["size"]],
-        "bottlenecks": None if basic else [inner << stage for stage in range(4)],
+        "bottlenecks": None if has_basic_blocks else [bottleneck << stage for stage in range(4)],
         "groups": groups,
         "imagenet_stem": True,
         # timm's images run from 0 to 1, and ours from -1 to 1.
-        "mean": [2 * mean - 1 for mean in trained["mean"]],
-        "std": [2 * std for std in trained["std"]],
+        "mean": [2 * mean - 1 for mean in pretrained_cfg["mean"]],
+        "std": [2 * std for std in pretrained_cfg["std"]],
     }
     name = "resnext" if groups > 1 else "resnet"
-    return Conversion(name, options, _read_resnet, r".*\.num_batches_tracked", image_size)
+    return Conversion(name, options, _read_resnet_variable, r".*\.num_batches_tracked", image_size)
 
 
-def _read_resnet(take: Take, path: Path, shape: Shape) -> np.ndarray:
-    *place, variable = (key for key in path if key not in ("body", "layers"))
-    match place:
+def _read_resnet_variable(get_tensor: GetTensor, path: Path, shape: Shape) -> np.ndarray:
+    *module_path, variable = (key for key in path if key not in ("body", "layers"))
+    match module_path:
         case ["head"]:
             layer = "fc"
         case [0, kind]:
@@ -105,9 +106,10 @@ def _read_resnet(take: Take, path: Path, shape: Shape) -> np.ndarray:
         case [stage, block, "branch", unit, kind]:
             layer = f"layer{stage}.{block}.{'conv' if kind == 'conv' else 'bn'}{unit + 1}"
     if variable != "kernel":
-        return take(f"{layer}.{_TORCH_NAMES[variable]}", shape)
-    *window, inputs, outputs = shape
-    return np.moveaxis(take(f"{layer}.weight", (outputs, inputs, *window)), (0, 1), (-1, -2))
+        return get_tensor(f"{layer}.{_TORCH_NAMES[variable]}", shape)
+    *window, in_features, out_features = shape
+    weight = get_tensor(f"{layer}.weight", (out_features, in_features, *window))
+    return np.moveaxis(weight, (0, 1), (-1, -2))
 
 
 _GPT2_NAMES = {
@@ -130,8 +132,8 @@ _GPT2_NAMES = {
 }
 
 
-def _gpt2(config: Mapping[str, Any]) -> Conversion:
-    _require(
+def _make_gpt2_conversion(config: Mapping[str, Any]) -> Conversion:
+    _check_defaults(
         config,
         activation_function="gelu_new",
         layer_norm_epsilon=NORM_EPSILON,
@@ -148,16 +150,15 @@ def _gpt2(config: Mapping[str, Any]) -> Conversion:
         "dropout": config.get("resid_pdrop", 0.1),
     }
 
-    def read(take: Take, path: Path, shape: Shape) -> np.ndarray:
+    def read(get_tensor: GetTensor, path: Path, shape: Shape) -> np.ndarray:
         if path[0] != "blocks":
-            return take(_GPT2_NAMES[".".join(path)], shape)
+            return get_tensor(_GPT2_NAMES[".".join(path)], shape)
         name = _GPT2_NAMES[".".join(path[1:])]
-        stack = np.stack([take(f"h.{i}.{name}", shape[1:]) for i in range(shape[0])])
-        if "c_attn" in name:  # theirs has all queries, keys and values in turn; ours, all heads
-            return (
-                stack.reshape(*shape[:-1], 3, config["n_head"], -1).swapaxes(-3, -2).reshape(shape)
-            )
-        return stack
+        stack = np.stack([get_tensor(f"h.{i}.{name}", shape[1:]) for i in range(shape[0])])
+        if "c_attn" not in name:
+            return stack
+        # PyTorch orders the columns as [query/key/value, head], and we order them the other way.
+        return stack.reshape(*shape[:-1], 3, config["n_head"], -1).swapaxes(-3, -2).reshape(shape)
 
-    # Causal masks, and a copy of the tied embeddings.
+    # The ignored tensors are the causal masks and a copy of the tied embeddings.
     return Conversion("gpt", options, read, r"h\.\d+\.attn\.(masked_)?bias|lm_head\.weight")

@@ -1,4 +1,4 @@
-"""What both PyTorch and our models are given. It needs only NumPy."""
+"""The inputs and weights that both PyTorch and our models are given. This needs only NumPy."""
 
 import zlib
 from pathlib import Path
@@ -7,18 +7,18 @@ import numpy as np
 
 RECORDING = Path(__file__).with_name("pretrained.npz")
 LOGIT_STRIDE = 25
-"""Of the vocabulary's logits, the recording keeps one in so many."""
+"""The recording keeps only the logits of the token ids that are multiples of this."""
 
 
-def images(size):
-    """Two images of coloured waves, from -1 to 1."""
+def make_images(size):
+    """Returns two images of coloured waves, with values from -1 to 1."""
     example, row, column, channel = np.ogrid[:2, :size, :size, :3]
     waves = np.sin(row / (3 + channel) + example) * np.cos(column / (5 + 4 * example) + channel)
     return waves.astype("float32")
 
 
 def seeded_tensor(name, shape):
-    """Random weights of a scale that keeps a deep network's activations near one."""
+    """Returns weights seeded by ``name``, scaled to keep a deep network's activations near one."""
     # NumPy promises that this generator's stream never changes.
     noise = np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape)
     if len(shape) > 1:

@@ -1,4 +1,4 @@
-"""``flax_xla_ops.keras.accelerate``."""
+"""``accelerate`` copies a model onto our layers, and warns about what it cannot replace."""
 
 import warnings
 
@@ -9,16 +9,16 @@ import pytest
 
 from flax_xla_ops.keras import accelerate, layers
 from tests.helpers import assert_close, normal
-from tests.keras.test_keras import drawn
+from tests.keras.helpers import cheap_normal
 
 stock = keras.layers
 
 
-def dense(units=2, **options):
-    return stock.Dense(units, kernel_initializer=drawn, **options)
+def make_dense(units=2, **options):
+    return stock.Dense(units, kernel_initializer=cheap_normal, **options)
 
 
-def silently(model):
+def accelerate_without_warning(model):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         return accelerate(model)
@@ -38,7 +38,7 @@ class Scale(keras.Layer):
         self.factor = factor
 
     def build(self, shape):
-        self.gain = self.add_weight(shape[-1:], drawn)
+        self.gain = self.add_weight(shape[-1:], cheap_normal)
 
     def call(self, x):
         return x * self.gain * self.factor
@@ -47,13 +47,13 @@ class Scale(keras.Layer):
 class Holder(keras.Layer):
     def __init__(self, inner=None, **kwargs):
         super().__init__(**kwargs)
-        self.inner = inner or dense()
+        self.inner = inner or make_dense()
 
     def call(self, x):
         return self.inner(x)
 
 
-class Pools(keras.Layer):
+class CustomPool(keras.Layer):
     def call(self, x):
         return keras.ops.max_pool(x, (1,), (1,))
 
@@ -61,23 +61,23 @@ class Pools(keras.Layer):
 class Subclassed(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.inner = dense(name="inner")
+        self.inner = make_dense(name="inner")
 
     def call(self, x):
         return self.inner(x)
 
 
 def test_rebuilds_nested_models_with_their_sharing_flags_and_policies():
-    shared = dense(name="shared", activation=lambda x: x * 3)
+    shared = make_dense(name="shared", activation=lambda x: x * 3)
     norm = stock.BatchNormalization(name="norm")
     nested = keras.Sequential([shared, norm, stock.Dropout(0.5)], name="nested")
     a, b = keras.Input((3, 2), name="a"), keras.Input((3, 2), name="b")
-    y = stock.TimeDistributed(dense(), name="each")(nested(a) + shared(b))
-    y = stock.Activation("relu", dtype="mixed_bfloat16", name="narrow")(Scale()(y))
+    y = stock.TimeDistributed(make_dense(), name="each")(nested(a) + shared(b))
+    y = stock.Activation("relu", dtype="mixed_bfloat16", name="bfloat16")(Scale()(y))
     model = keras.Model({"a": a, "b": b}, {"y": y})
     nested.trainable, shared.trainable, shared.bias.trainable = False, True, False
 
-    ours = silently(model)
+    ours = accelerate_without_warning(model)
     assert type(ours.get_layer("shared")) is layers.Dense
     assert type(ours.get_layer("each").layer) is layers.Dense
     assert ours.get_layer("nested").layers[0] is ours.get_layer("shared")
@@ -87,16 +87,16 @@ def test_rebuilds_nested_models_with_their_sharing_flags_and_policies():
     ]
     assert [v.trainable for v in ours.variables] == [v.trainable for v in model.variables]
     assert set(map(id, ours.variables)).isdisjoint(map(id, model.variables))
-    keras.Model(ours.input, ours.get_layer("narrow").output)  # raises if they are not connected
+    keras.Model(ours.input, ours.get_layer("bfloat16").output)  # raises if they are not connected
     assert_same_outputs(ours, model, {"a": normal(2, 3, 2), "b": normal(2, 3, 2, seed=1)})
 
 
-def test_training_goes_on_and_leaves_the_original_as_it_was():
-    model = keras.Sequential([keras.Input((2,)), dense(), Scale()])
+def test_training_resumes_and_leaves_the_original_unchanged():
+    model = keras.Sequential([keras.Input((2,)), make_dense(), Scale()])
     model.compile(keras.optimizers.SGD(momentum=0.9), "mse")
     batch = normal(4, 2), normal(4, 2, seed=1)
     model.train_on_batch(*batch)
-    before, ours = model.get_weights(), silently(model)
+    before, ours = model.get_weights(), accelerate_without_warning(model)
     ours.train_on_batch(*batch)
     assert_close(model.get_weights(), before, 0)
     model.train_on_batch(*batch)
@@ -106,34 +106,34 @@ def test_training_goes_on_and_leaves_the_original_as_it_was():
 def test_keeps_adapted_quantized_and_lora_weights():
     x, scaling = normal(4, 2), stock.Normalization()
     scaling.adapt(x + 3)
-    model = keras.Sequential([keras.Input((2,)), scaling, dense(), dense()])
+    model = keras.Sequential([keras.Input((2,)), scaling, make_dense(), make_dense()])
     model.layers[1].quantize("int8")
-    model.layers[2].enable_lora(2, a_initializer=drawn, b_initializer=drawn)
-    ours = silently(model)
+    model.layers[2].enable_lora(2, a_initializer=cheap_normal, b_initializer=cheap_normal)
+    ours = accelerate_without_warning(model)
     assert len(ours.trainable_weights) == len(model.trainable_weights)
     assert_same_outputs(ours, model, x)
 
 
-def test_names_what_it_leaves():
-    tied, changed = dense(name="tied"), Scale(name="changed")
+def test_warning_names_each_layer_that_was_not_replaced():
+    tied, changed = make_dense(name="tied"), Scale(name="changed")
     changed.factor = 5.0
     x = y = keras.Input((2, 2))
-    named = {
+    reasons = {
         Holder(name="holder"): "custom layer that holds stock Dense",
         Subclassed(name="sub"): "subclassed model that holds stock Dense",
         stock.Lambda(lambda x: x + 1, name="function"): "Lambda",
-        Pools(name="pools"): "stock pooling",
+        CustomPool(name="pools"): "stock pooling",
         tied: "tied",
-        Holder(tied, name="knot"): "tied",
+        Holder(tied, name="holds_tied"): "tied",
         changed: "config does not describe",
     }
-    for layer in named:
+    for layer in reasons:
         y = layer(y)
-    model = keras.Model(x, keras.ops.average_pool(dense(name="fine")(y), (2,), (2,)))
+    model = keras.Model(x, keras.ops.average_pool(make_dense(name="fine")(y), (2,), (2,)))
     with pytest.warns(UserWarning, match="accelerate left") as caught:
         ours = accelerate(model)
     lines = {line.split()[0]: line for line in str(caught[-1].message).splitlines()[1:]}
-    for layer, reason in named.items():
+    for layer, reason in reasons.items():
         assert reason in lines.pop(layer.name)
     (operation,) = lines.values()
     assert "(AveragePool): it runs stock pooling" in operation
@@ -145,6 +145,8 @@ def test_subclassed_and_unbuilt_models():
     model = Subclassed()
     with pytest.warns(UserWarning, match=r"subclassed model.*inner \(Dense\)"):
         assert accelerate(model) is model
-    assert type(silently(keras.Sequential([dense()])).layers[0]) is layers.Dense
+    assert (
+        type(accelerate_without_warning(keras.Sequential([make_dense()])).layers[0]) is layers.Dense
+    )
     with pytest.raises(TypeError, match=r"keras\.Model"):
         accelerate(np.ones(2))

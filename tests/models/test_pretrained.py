@@ -16,28 +16,27 @@ from safetensors.numpy import load_file, save_file
 from flax_xla_ops import nnx
 from flax_xla_ops.models import MODELS, generate, load_pretrained
 from flax_xla_ops.training.data import load_tokenizer
-from tests.data.pretrained_inputs import LOGIT_STRIDE, RECORDING, images, seeded_tensor
+from tests.data.pretrained_inputs import LOGIT_STRIDE, RECORDING, make_images, seeded_tensor
 from tests.helpers import mesh_of
 
 pytestmark = pytest.mark.optimised
-
 
 RESNET, GPT2 = "timm/resnet18.a1_in1k", "distilbert/distilgpt2"
 PYTORCH = dict(np.load(RECORDING))
 forward = jax.jit(lambda model, inputs: model(inputs))
 
 
-def assert_like_pytorch(got, name):
+def assert_matches_pytorch(got, name):
     np.testing.assert_allclose(got, PYTORCH[name], rtol=0, atol=1e-3, strict=True)
 
 
-def saved(folder, config, tensors):
+def write_checkpoint(folder, config, tensors):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
     return folder
 
 
-def assert_options_rebuild(loaded):
+def assert_options_rebuild_the_model(loaded):
     options = json.loads(json.dumps(loaded.options))
     rebuilt = jax.eval_shape(lambda: MODELS[loaded.name].build(**options, rngs=nnx.Rngs(0)))
     shapes = [jax.tree.map(jnp.shape, nnx.state(model)) for model in (rebuilt, loaded.model)]
@@ -47,8 +46,8 @@ def assert_options_rebuild(loaded):
 def test_resnet_matches_pytorch():
     loaded = load_pretrained(RESNET)
     assert (loaded.name, loaded.image_size, loaded.tokenizer_file) == ("resnet", 224, None)
-    assert_like_pytorch(forward(loaded.model, images(224)), "resnet_logits")
-    assert_options_rebuild(loaded)
+    assert_matches_pytorch(forward(loaded.model, make_images(224)), "resnet_logits")
+    assert_options_rebuild_the_model(loaded)
 
 
 def test_resnext_matches_pytorch(tmp_path):
@@ -56,12 +55,12 @@ def test_resnext_matches_pytorch(tmp_path):
     config |= {"architecture": "resnext50_32x4d", "num_classes": 10}
     layout = zip(PYTORCH["resnext_names"].tolist(), PYTORCH["resnext_shapes"], strict=True)
     tensors = {name: seeded_tensor(name, np.trim_zeros(shape)) for name, shape in layout}
-    loaded = load_pretrained(saved(tmp_path, config, tensors), layers=flax.nnx)
+    loaded = load_pretrained(write_checkpoint(tmp_path, config, tensors), layers=flax.nnx)
     assert loaded.name == "resnext"
-    assert_like_pytorch(forward(loaded.model, images(48)), "resnext_logits")
+    assert_matches_pytorch(forward(loaded.model, make_images(48)), "resnext_logits")
 
 
-def test_a_fresh_head_keeps_the_body(tmp_path):
+def test_a_new_head_keeps_the_body(tmp_path):
     for name in "config.json", "model.safetensors":
         shutil.copy(hf_hub_download(RESNET, name), tmp_path)
     with mesh_of(fsdp=2):
@@ -85,10 +84,10 @@ def test_gpt2_matches_pytorch(devices):
         prompts = [tokenizer.encode(text) for text in PYTORCH["gpt_prompts"].tolist()]
         logits = np.asarray(forward(loaded.model, np.array(prompts[-1:], "int32")))
         continued = generate(loaded.model, prompts, PYTORCH["gpt_continuations"].shape[1])
-    assert_like_pytorch(logits[0, :, ::LOGIT_STRIDE], "gpt_logits")
+    assert_matches_pytorch(logits[0, :, ::LOGIT_STRIDE], "gpt_logits")
     assert continued == PYTORCH["gpt_continuations"].tolist()
     assert loaded.model.blocks.mlp.up.kernel[...].is_fully_replicated == (devices == 1)
-    assert_options_rebuild(loaded)
+    assert_options_rebuild_the_model(loaded)
 
 
 CONFIG = {
@@ -121,10 +120,10 @@ SHAPES = {
 TENSORS = {name: seeded_tensor(name, shape) for name, shape in SHAPES.items()}
 
 
-def test_a_folder_with_narrow_weights_and_no_tokenizer(tmp_path):
-    narrow = {name: x.astype(jnp.bfloat16) for name, x in TENSORS.items()}
-    loaded = load_pretrained(saved(tmp_path, CONFIG, narrow), dtype="bfloat16")
-    want = narrow["wte.weight"].astype("float32")
+def test_a_folder_with_bfloat16_weights_and_no_tokenizer(tmp_path):
+    tensors = {name: x.astype(jnp.bfloat16) for name, x in TENSORS.items()}
+    loaded = load_pretrained(write_checkpoint(tmp_path, CONFIG, tensors), dtype="bfloat16")
+    want = tensors["wte.weight"].astype("float32")
     np.testing.assert_array_equal(loaded.model.tokens.embedding[...], want, strict=True)
     assert (loaded.tokenizer_file, loaded.image_size) == (None, None)
     assert not {"dtype", "layers", "rngs"} & set(loaded.options)
@@ -141,20 +140,21 @@ def test_a_folder_with_narrow_weights_and_no_tokenizer(tmp_path):
         ({}, {"score.weight": (2, 4)}, "Left over: score.weight"),
         ({}, {"wpe.weight": (9, 4)}, r"Wrong shape: wpe.weight is \(9, 4\), not \(3, 4\)"),
     ],
+    ids=["bert", "resnet50d", "activation", "missing_key", "missing", "left_over", "wrong_shape"],
 )
-def test_misfits_are_named(tmp_path, config, tensors, message):
+def test_errors_name_the_mismatch(tmp_path, config, tensors, message):
     config = {key: value for key, value in (CONFIG | config).items() if value is not None}
     changed = {name: seeded_tensor(name, shape) for name, shape in tensors.items()}
     with pytest.raises(ValueError, match=message):
-        load_pretrained(saved(tmp_path, config, TENSORS | changed))
+        load_pretrained(write_checkpoint(tmp_path, config, TENSORS | changed))
 
 
-def test_bad_files_are_named(tmp_path):
-    weights = saved(tmp_path, CONFIG, TENSORS) / "model.safetensors"
+def test_errors_name_the_bad_file(tmp_path):
+    weights = write_checkpoint(tmp_path, CONFIG, TENSORS) / "model.safetensors"
     with pytest.raises(ValueError, match="is no classifier"):
         load_pretrained(tmp_path, classes=2)
     weights.write_bytes(weights.read_bytes()[:-1])
-    with pytest.raises(ValueError, match="not a whole safetensors file"):
+    with pytest.raises(ValueError, match="not a complete safetensors file"):
         load_pretrained(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match=r"has no model\.safetensors"):
@@ -166,8 +166,8 @@ def test_bad_files_are_named(tmp_path):
         load_pretrained(tmp_path)
 
 
-def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    folder = saved(tmp_path, CONFIG, TENSORS)
+def test_errors_name_the_missing_extra(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path, CONFIG, TENSORS)
     for package, source in ("huggingface_hub", GPT2), ("safetensors", folder):
         monkeypatch.setitem(sys.modules, package, None)
         with pytest.raises(ImportError, match=rf"{package}.*flax-xla-ops\[pretrained\]"):

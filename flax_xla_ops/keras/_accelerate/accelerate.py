@@ -1,4 +1,4 @@
-"""``accelerate``: a model rebuilt on our layers."""
+"""``accelerate``, which rebuilds a model on our layers."""
 
 import warnings
 from collections import Counter
@@ -7,30 +7,40 @@ from typing import Any
 
 import keras
 
+from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.keras._accelerate.copy_layer import (
+    copy_from_config,
     copy_values,
-    fill,
-    paired_variables,
-    unbuilt_copy,
+    pair_variables,
+    try_copy_state,
 )
-from flax_xla_ops.keras._accelerate.diagnostics import is_stock, reason_to_name
-from flax_xla_ops.keras._layers.base import REPLACEMENTS
+from flax_xla_ops.keras._accelerate.diagnostics import diagnose, has_faster_replacement
+from flax_xla_ops.keras._introspection import flatten_layers, get_sublayers, is_builtin
+from flax_xla_ops.keras._registry import REPLACEMENTS
 from flax_xla_ops.keras._sharding.per_shard import PerShard
-from flax_xla_ops.keras._traversal import children, family, is_from_keras
 
 _WRAPPERS = (keras.layers.TimeDistributed, PerShard)
 
 
-def accelerate(model: Any) -> Any:
-    """A copy of a Sequential or Functional model on our layers, with the same weights.
+def accelerate(model: keras.Model) -> keras.Model:
+    """Returns a copy of a Sequential or Functional model that runs on our layers.
 
-    Nested models are rebuilt too. Shared layers stay shared, and names, trainable flags, dtype
-    policies, seeds, and the compiled optimizer, losses and metrics carry over. Training either
-    model leaves the other as it is.
+    Nested models are rebuilt too. Shared layers stay shared, and weights, names, trainable flags,
+    dtype policies, seeds, and the compiled optimizer, losses and metrics carry over. Training
+    either model leaves the other unchanged.
+
+    Args:
+        model: The model to copy. It need not be built or compiled.
+
+    Returns:
+        The copy. A subclassed model cannot be rebuilt, and is returned itself.
+
+    Raises:
+        TypeError: If ``model`` is not a ``keras.Model``.
 
     Warns:
         UserWarning: Names each layer that may still be slow, or that could not be copied and so
-            is shared with ``model``, and why. A subclassed model is returned as it is.
+            is shared with ``model``, and says why.
 
     Examples:
         >>> import keras
@@ -41,160 +51,182 @@ def accelerate(model: Any) -> Any:
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"model is {model!r}. Pass a keras.Model, as in keras.Sequential([layer]).")
-    if not _is_graph(model):
-        held = [f"{x.name} ({type(x).__name__})" for x in family(model) if is_stock(x)]
+    if not _is_graph_model(model):
         reason = "a subclassed model cannot be rebuilt. Build it from flax_xla_ops.keras.layers"
-        _warn([_line(model, f"{reason}, in place of {', '.join(held)}" if held else reason)])
+        if stock := list(filter(has_faster_replacement, flatten_layers(model))):
+            reason += f", in place of {', '.join(map(_describe, stock))}"
+        _warn([_format_note(model, reason)])
         return model
 
-    kept = dict.fromkeys(map(id, _tied(model)), "its weights are tied to another layer's")
-    rebuild = _Rebuild(kept)
-    result = rebuild.twin(model)
-    while unfaithful := rebuild.fill():
-        kept |= dict.fromkeys(map(id, unfaithful), "its config does not describe all of it")
-        rebuild = _Rebuild(kept)
-        result = rebuild.twin(model)
-    rebuild.copy_trainable_flags()
-    _warn([*rebuild.notes.values(), *_compile_like(model, result)])
+    tied = _find_tied_layers(model)
+    uncopyable = dict.fromkeys(map(id, tied), "its weights are tied to another layer's")
+    # A faulty copy shows only once it is built. The next attempt reuses the original instead.
+    while True:
+        cloner = _Cloner(uncopyable)
+        result = cloner.clone(model)
+        if not (mismatched := cloner.copy_state()):
+            break
+        uncopyable |= dict.fromkeys(map(id, mismatched), "its config does not describe all of it")
+    cloner.copy_trainable_flags()
+    _warn([*cloner.notes.values(), *_copy_compile_state(model, result)])
     return result
 
 
-class _Rebuild:
-    """One pass over a model. ``kept`` says, by id, why a layer must stay the very same object."""
+class _Cloner:
+    """One attempt at cloning a model. Each of its dicts is keyed by a layer's ``id``.
 
-    def __init__(self, kept: dict[int, str]) -> None:
-        self.kept = kept
-        self.pairs: dict[int, tuple[Any, Any]] = {}
-        """Each layer with its twin, after the layers that it holds."""
+    Attributes:
+        uncopyable: Why a layer cannot be copied, so that both models must share it.
+        clones: Each layer with its clone. A layer comes after its sublayers.
+        notes: The lines of the warning.
+    """
+
+    def __init__(self, uncopyable: dict[int, str]) -> None:
+        self.uncopyable = uncopyable
+        self.clones: dict[int, tuple[keras.Layer, keras.Layer]] = {}
         self.notes: dict[int, str] = {}
 
-    def twin(self, layer: Any) -> Any:
-        if not isinstance(layer, keras.Layer):  # keras.ops in a Functional model
+    def clone(self, layer: keras.Operation) -> keras.Operation:
+        """Returns the layer's counterpart in the new model, which is the same on every call."""
+        if not isinstance(layer, keras.Layer):  # a keras.ops call in a Functional model
             return layer
-        if id(layer) not in self.pairs:
-            self.pairs[id(layer)] = layer, self._made(layer)
-        return self.pairs[id(layer)][1]
+        if id(layer) not in self.clones:
+            self.clones[id(layer)] = layer, self._clone_layer(layer)
+        return self.clones[id(layer)][1]
 
-    def fill(self) -> list[Any]:
-        """Copies the values. Returns the layers whose copy turned out to differ."""
-        copied = [(a, b) for a, b in self.pairs.values() if a is not b and not _is_container(a)]
-        return [layer for layer, copy in copied if not fill(layer, copy)]
+    def copy_state(self) -> list[keras.Layer]:
+        """Copies the variables' values, and returns the layers whose clones do not match them."""
+        return [
+            layer
+            for layer, clone in self.clones.values()
+            if layer is not clone and not _is_container(layer) and not try_copy_state(layer, clone)
+        ]
 
     def copy_trainable_flags(self) -> None:
-        """Setting a flag overwrites all below it, so they are read first, and set from the top."""
-        layers, variables = [], []
-        for layer, twin in reversed(self.pairs.values()):
-            if _is_container(layer) and layer is not twin:
-                layers.append((twin, layer.trainable))
+        """Gives each cloned layer and variable the ``trainable`` flag of its original."""
+        # Setting a flag overwrites all those below it, so read them all, then set them top down.
+        layer_flags, variable_flags = [], []
+        for layer, clone in reversed(self.clones.values()):
+            if _is_container(layer) and layer is not clone:
+                layer_flags.append((clone, layer.trainable))
             else:
-                pairs = paired_variables(layer, twin) or []
-                members = zip(family(layer), family(twin), strict=True)
-                layers += [(new, old.trainable) for old, new in members]
-                variables += [(new, old.trainable) for old, new in pairs]
-        for target, trainable in layers + variables:
+                variables = pair_variables(layer, clone) or []
+                layers = zip(flatten_layers(layer), flatten_layers(clone), strict=True)
+                layer_flags += [(new, old.trainable) for old, new in layers]
+                variable_flags += [(new, old.trainable) for old, new in variables]
+        for target, trainable in layer_flags + variable_flags:
             if target.trainable != trainable:
                 target.trainable = trainable
 
-    def _made(self, layer: Any) -> Any:
-        if _is_graph(layer):
-            made = self._sequential if isinstance(layer, keras.Sequential) else self._functional
-            model = made(layer)
+    def _clone_layer(self, layer: keras.Layer) -> keras.Layer:
+        if _is_graph_model(layer):
+            is_sequential = isinstance(layer, keras.Sequential)
+            model = (self._clone_sequential if is_sequential else self._clone_functional)(layer)
             model.dtype_policy = layer.dtype_policy
             return model
         if type(layer) in _WRAPPERS:
-            return unbuilt_copy(layer, layer=self.twin(layer.layer))
-        if id(layer) not in self.kept:
+            return copy_from_config(layer, layer=self.clone(layer.layer))
+        if id(layer) not in self.uncopyable:
             try:
-                return unbuilt_copy(layer)
-            except Exception as error:  # whatever the layer's own code raises
-                self.kept[id(layer)] = f"copying it from its config raised {type(error).__name__}"
+                return copy_from_config(layer)
+            except Exception as error:  # the layer's own code may raise anything
+                reason = f"copying it from its config raised {type(error).__name__}"
+                self.uncopyable[id(layer)] = reason
         if layer.variables or type(layer) in REPLACEMENTS:
-            why = f"{self.kept[id(layer)]}, so both models hold this very layer and its weights"
-            self.notes[id(layer)] = _line(layer, why)
+            reason = f"{self.uncopyable[id(layer)]}, so both models share the layer and its weights"
+            self.notes[id(layer)] = _format_note(layer, reason)
         return layer
 
-    def _sequential(self, model: Any) -> Any:
-        layers = list(map(self.twin, model.layers))
-        inputs = list(map(_input_like, getattr(model, "inputs", None) or []))
+    def _clone_sequential(self, model: keras.Sequential) -> keras.Sequential:
+        layers = list(map(self.clone, model.layers))
+        inputs = list(map(_clone_input, getattr(model, "inputs", None) or []))
         result = keras.Sequential(inputs + layers, name=model.name)
         for layer in layers:
-            self._check(layer, (layer.input,) if inputs else None, {})
+            self._note_if_slow(layer, (layer.input,) if inputs else None, {})
         return result
 
-    def _functional(self, model: Any) -> Any:
-        def call(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    def _clone_functional(self, model: keras.Model) -> keras.Model:
+        def call(operation: keras.Operation, *args: Any, **kwargs: Any) -> PyTree:
             outputs = operation(*args, **kwargs)
-            self._check(operation, args, kwargs)
+            self._note_if_slow(operation, args, kwargs)
             return outputs
 
         optional = {id(x.output): x.optional for x in model.layers if hasattr(x, "batch_shape")}
         inputs = keras.tree.map_structure(
-            lambda x: _input_like(x, optional.get(id(x), False)), model.input
+            lambda x: _clone_input(x, optional.get(id(x), False)), model.input
         )
-        # clone_model would compile the copy, and fail on a loss that nobody registered.
+        # Given a compiled model, clone_model compiles the clone, and fails on an unregistered loss.
         uncompiled = keras.Model(model.input, model.output, name=model.name)
-        return keras.models.clone_model(uncompiled, inputs, self.twin, call)
+        return keras.models.clone_model(uncompiled, inputs, self.clone, call)
 
-    def _check(self, operation: Any, args: Any, kwargs: Any) -> None:
-        subject = operation
-        while type(subject) in _WRAPPERS:
-            subject = subject.layer
-        if id(subject) in self.notes or _is_graph(subject):
+    def _note_if_slow(
+        self, operation: keras.Operation, args: tuple[Any, ...] | None, kwargs: dict[str, Any]
+    ) -> None:
+        inner = operation
+        while type(inner) in _WRAPPERS:
+            inner = inner.layer
+        if id(inner) in self.notes or _is_graph_model(inner):
             return
-        if reason := reason_to_name(subject, operation, args, kwargs):
-            self.notes[id(subject)] = _line(subject, reason)
+        if reason := diagnose(inner, operation, args, kwargs):
+            self.notes[id(inner)] = _format_note(inner, reason)
 
 
-def _is_graph(layer: Any) -> bool:
-    """Whether it is Keras's own Sequential or Functional, which no code but Keras's runs."""
-    return (
-        isinstance(layer, keras.Model) and type(layer) is not keras.Model and is_from_keras(layer)
-    )
+def _is_graph_model(layer: keras.Operation) -> bool:
+    """Returns whether ``layer`` is a Sequential or Functional model, and not a user's subclass."""
+    return isinstance(layer, keras.Model) and type(layer) is not keras.Model and is_builtin(layer)
 
 
-def _is_container(layer: Any) -> bool:
-    return _is_graph(layer) or type(layer) in _WRAPPERS
+def _is_container(layer: keras.Layer) -> bool:
+    return _is_graph_model(layer) or type(layer) in _WRAPPERS
 
 
-def _leaves(layer: Any) -> Iterator[Any]:
+def _iter_leaf_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
     if _is_container(layer):
-        for child in children(layer):
-            yield from _leaves(child)
+        for sublayer in get_sublayers(layer):
+            yield from _iter_leaf_layers(sublayer)
     else:
         yield layer
 
 
-def _tied(model: Any) -> list[Any]:
-    """The layers that share a variable with another. Copies would each get their own."""
-    layers = {id(layer): layer for layer in _leaves(model)}.values()
-    owners = Counter(id(variable) for layer in layers for variable in layer.variables)
-    return [layer for layer in layers if any(owners[id(v)] > 1 for v in layer.variables)]
+def _find_tied_layers(model: keras.Model) -> list[keras.Layer]:
+    """Returns the layers that share a variable with another, which copying would untie."""
+    layers = {id(layer): layer for layer in _iter_leaf_layers(model)}.values()
+    owner_counts = Counter(id(variable) for layer in layers for variable in layer.variables)
+    return [layer for layer in layers if any(owner_counts[id(v)] > 1 for v in layer.variables)]
 
 
-def _input_like(x: Any, optional: bool = False) -> Any:
-    options = {"dtype": x.dtype, "sparse": x.sparse, "name": x.name, "optional": optional}
-    return keras.Input(batch_shape=x.shape, **options)
+def _clone_input(x: keras.KerasTensor, optional: bool = False) -> keras.KerasTensor:
+    return keras.Input(
+        batch_shape=x.shape, dtype=x.dtype, sparse=x.sparse, name=x.name, optional=optional
+    )
 
 
-def _compile_like(model: Any, result: Any) -> list[str]:
+def _copy_compile_state(model: keras.Model, clone: keras.Model) -> list[str]:
+    """Compiles ``clone`` like ``model``, with its optimizer's state. Returns notes on failures."""
     if not model.compiled:
         return []
     try:
-        result.compile_from_config(model.get_compile_config())
+        clone.compile_from_config(model.get_compile_config())
     except (TypeError, ValueError, NotImplementedError):
-        return [_line(model, "Keras cannot copy its compile() arguments. Compile the new model")]
+        reason = "Keras cannot copy its compile() arguments. Compile the new model"
+        return [_format_note(model, reason)]
     if model.optimizer is not None and model.optimizer.built:
-        old, new = model.optimizer.variables, result.optimizer.variables
+        old, new = model.optimizer.variables, clone.optimizer.variables
         if [v.shape for v in old] != [v.shape for v in new]:
-            return [_line(model, "its optimizer was built for other weights, so it starts afresh")]
+            reason = "its optimizer was built for other weights, so it starts afresh"
+            return [_format_note(model, reason)]
         copy_values(zip(old, new, strict=True))
     return []
 
 
-def _line(layer: Any, reason: str) -> str:
-    return f"{layer.name} ({type(layer).__name__}): {reason}."
+def _describe(operation: keras.Operation) -> str:
+    return f"{operation.name} ({type(operation).__name__})"
 
 
-def _warn(lines: list[str]) -> None:
-    if lines:
-        warnings.warn("\n  ".join(["accelerate left these as they were:", *lines]), stacklevel=3)
+def _format_note(operation: keras.Operation, reason: str) -> str:
+    return f"{_describe(operation)}: {reason}."
+
+
+def _warn(notes: list[str]) -> None:
+    if notes:
+        warnings.warn("\n  ".join(["accelerate left these as they were:", *notes]), stacklevel=3)

@@ -1,6 +1,7 @@
-"""Copying one layer, and checking that the copy is faithful."""
+"""Copies one layer, and checks that the copy matches it."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -8,37 +9,58 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from flax_xla_ops.keras._layers.base import REPLACEMENTS
-from flax_xla_ops.keras._traversal import family
+from flax_xla_ops.keras._introspection import flatten_layers
+from flax_xla_ops.keras._registry import REPLACEMENTS
 
-_PLAIN = (bool, int, float, str, np.ndarray, jax.Array)
+_COMPARABLE_TYPES = (bool, int, float, str, np.ndarray, jax.Array)
 
 
-def unbuilt_copy(layer: Any, /, **given: Any) -> Any:
-    """A layer with the same config, of our class if there is one. ``given`` overrules that."""
+def copy_from_config(layer: keras.Layer, /, **overrides: Any) -> keras.Layer:
+    """Returns an unbuilt layer with the same config, of our replacement class if there is one."""
     cls: Any = REPLACEMENTS.get(type(layer), type(layer))
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about saving lambdas, and nothing is saved
+        warnings.simplefilter("ignore")  # Keras warns about saving lambdas, but nothing is saved
         config = layer.get_config()
     if cls in (*REPLACEMENTS.values(), keras.layers.Lambda, keras.layers.TimeDistributed):
-        # The objects themselves, since Keras cannot restore those that nobody registered.
-        live = {
+        # Keras cannot deserialise unregistered objects, so pass the objects themselves.
+        objects = {
             key: getattr(layer, key)
             for key, value in config.items()
-            if isinstance(value, dict) and "class_name" in value and key not in given
+            if isinstance(value, dict) and "class_name" in value and key not in overrides
         }
-        held = {k: unbuilt_copy(v) for k, v in live.items() if isinstance(v, keras.Layer)}
-        copy = cls(**config | live | held | given | {"dtype": layer.dtype_policy})
+        sublayers = {
+            key: copy_from_config(value)
+            for key, value in objects.items()
+            if isinstance(value, keras.Layer)
+        }
+        copy = cls(**config | objects | sublayers | overrides | {"dtype": layer.dtype_policy})
     else:
-        known = {type(member).__name__: type(member) for member in family(layer)}
-        with keras.saving.custom_object_scope(known):
-            copy = cls.from_config(config | given)
+        classes = {type(x).__name__: type(x) for x in flatten_layers(layer)}
+        with keras.saving.custom_object_scope(classes):
+            copy = cls.from_config(config | overrides)
     copy.autocast = layer.autocast
     return copy
 
 
-def paired_variables(layer: Any, copy: Any) -> list[tuple[Any, Any]] | None:
-    """Each variable with its counterpart, or ``None`` if they do not correspond."""
+def try_copy_state(layer: keras.Layer, copy: keras.Layer) -> bool:
+    """Builds ``copy`` and gives it the values of ``layer``. Returns whether the two then match."""
+    if layer.built and not copy.built:
+        copy.build_from_config(layer.get_build_config())
+    old_layers, new_layers = flatten_layers(layer), flatten_layers(copy)
+    pairs = pair_variables(layer, copy)
+    if pairs is None or len(old_layers) != len(new_layers):
+        return False
+    copy_values(pairs)
+    for new_layer in new_layers:
+        if isinstance(new_layer, keras.layers.Normalization):
+            new_layer.finalize_state()  # it computes with a snapshot of its weights
+    return all(map(_has_same_settings, old_layers, new_layers))
+
+
+def pair_variables(
+    layer: keras.Layer, copy: keras.Layer
+) -> list[tuple[keras.Variable, keras.Variable]] | None:
+    """Returns each variable with its counterpart in ``copy``, or None if they do not correspond."""
     old, new = layer.variables, copy.variables
     by_name = {variable.name: variable for variable in new}
     if len(by_name) == len(new) and sorted(by_name) == sorted(v.name for v in old):
@@ -48,36 +70,26 @@ def paired_variables(layer: Any, copy: Any) -> list[tuple[Any, Any]] | None:
     return list(zip(old, new, strict=True))
 
 
-def fill(layer: Any, copy: Any) -> bool:
-    """Gives ``copy`` the values of ``layer``. Returns whether it now stands for ``layer``."""
-    if layer.built and not copy.built:
-        copy.build_from_config(layer.get_build_config())
-    old, new, pairs = family(layer), family(copy), paired_variables(layer, copy)
-    if pairs is None or len(old) != len(new):
-        return False
-    copy_values(pairs)
-    for member in new:
-        if isinstance(member, keras.layers.Normalization):
-            member.finalize_state()
-    return all(map(_has_same_settings, old, new))
-
-
-def copy_values(pairs: Any) -> None:
+def copy_values(pairs: Iterable[tuple[keras.Variable, keras.Variable]]) -> None:
+    """Assigns a copy of each source variable's value to its target."""
     for source, target in pairs:
-        target.assign(jnp.copy(source.value))  # a training step deletes the arrays it is given
+        target.assign(jnp.copy(source.value))  # a training step donates its buffers
 
 
-def _has_same_settings(layer: Any, copy: Any) -> bool:
-    """A config can miss an argument, or an attribute that was set later."""
+def _has_same_settings(layer: keras.Layer, copy: keras.Layer) -> bool:
+    """Compares public attributes, since a config can omit an argument or a later assignment."""
     if layer.dtype_policy.name != copy.dtype_policy.name:
         return False
     for key, value in vars(layer).items():
-        items = value if isinstance(value, list | tuple) else [value]
         if key.startswith("_") or key in ("name", "built"):
             continue
-        if items and all(isinstance(item, _PLAIN) for item in items):
-            other = getattr(copy, key, None)
-            others: Any = other if isinstance(other, list | tuple) else [other]
-            if len(items) != len(others) or not all(map(np.array_equal, items, others)):
+        old = _to_list(value)
+        if old and all(isinstance(item, _COMPARABLE_TYPES) for item in old):
+            new = _to_list(getattr(copy, key, None))
+            if len(old) != len(new) or not all(map(np.array_equal, old, new)):
                 return False
     return True
+
+
+def _to_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

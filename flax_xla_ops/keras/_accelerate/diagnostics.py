@@ -1,4 +1,4 @@
-"""Why a layer that ``accelerate`` did not replace may still be slow."""
+"""Explains why a layer that ``accelerate`` did not replace may still be slow."""
 
 from typing import Any
 
@@ -6,81 +6,94 @@ import jax
 import keras
 
 from flax_xla_ops._core.jaxprs import collect_primitives
-from flax_xla_ops.keras._layers.base import REPLACEMENTS
-from flax_xla_ops.keras._traversal import family, is_from_keras
+from flax_xla_ops._core.types import PyTree
+from flax_xla_ops.keras._introspection import flatten_layers, is_builtin
+from flax_xla_ops.keras._registry import REPLACEMENTS
 
-_STOCK = {
+_SLOW_PRIMITIVES = {
     "conv_general_dilated": "convolution",
     "reduce_window_max": "pooling",
     "reduce_window_min": "pooling",
     "reduce_window_sum": "pooling",
 }
-# Keras's own layers that convolve or pool in their own code. Tracing all of them would be slow.
-_WINDOWED = ("Conv", "Pool", "Blur", "Sharpness", "Elastic", "Spectrogram")
+# Keras's own layers convolve or pool only if their name holds one of these. Tracing all is slow.
+_WINDOWED_CLASS_WORDS = ("Conv", "Pool", "Blur", "Sharpness", "Elastic", "Spectrogram")
 
 
-def reason_to_name(operation: Any, caller: Any, args: Any, kwargs: Any) -> str | None:
-    """``caller`` is it or its wrapper. ``args`` are a call's symbolic arguments, if known."""
+def diagnose(
+    operation: keras.Operation,
+    outermost: keras.Operation,
+    args: tuple[Any, ...] | None,
+    kwargs: dict[str, Any],
+) -> str | None:
+    """Returns why ``operation`` may still be slow, or None if there is nothing to report.
+
+    Args:
+        operation: A layer, or a ``keras.ops`` call in a Functional model.
+        outermost: What the model calls: ``operation``, or a wrapper around it.
+        args: That call's symbolic arguments, or None if the model is not built.
+        kwargs: That call's keyword arguments.
+    """
     if isinstance(operation, keras.layers.Lambda):
         return "a Lambda's function cannot be rebuilt. Call flax_xla_ops.ops in it"
-    members = family(operation) if isinstance(operation, keras.Layer) else [operation]
-    if is_stock(operation):
+    if has_faster_replacement(operation):
         stock = next(cls for cls in REPLACEMENTS if isinstance(operation, cls)).__name__
         return f"it subclasses stock {stock}. Subclass flax_xla_ops.keras.layers.{stock}"
-    if held := sorted({type(member).__name__ for member in members if is_stock(member)}):
-        if is_from_keras(operation):
-            return f"Keras builds it on stock {', '.join(held)}, and we have no twin of it"
+
+    nested = flatten_layers(operation) if isinstance(operation, keras.Layer) else [operation]
+    if names := ", ".join(sorted({type(x).__name__ for x in nested if has_faster_replacement(x)})):
+        if is_builtin(operation):
+            return f"Keras builds it on stock {names}, and we have no replacement for it"
         kind = "a subclassed model" if isinstance(operation, keras.Model) else "a custom layer"
-        return (
-            f"it is {kind} that holds stock {', '.join(held)}. "
-            "Build it from flax_xla_ops.keras.layers"
-        )
-    if not any(map(_may_hide_windows, members)):
+        return f"it is {kind} that holds stock {names}. Build it from flax_xla_ops.keras.layers"
+
+    if not any(map(_may_convolve_or_pool, nested)):
         return None
     if args is None:
         return "the model is not built, so its code was not checked. Build the model first"
     try:
-        found = _stock_primitives(caller, args, kwargs)
-    except Exception as error:  # whatever the layer's own code raises
+        slow_ops = _find_slow_ops(outermost, args, kwargs)
+    except Exception as error:  # the layer's own code may raise anything
         return f"tracing it raised {type(error).__name__}, so its code was not checked"
-    if found:
-        return f"it runs stock {' and '.join(found)}. Use our layers or flax_xla_ops.ops for that"
-    return None
+    if not slow_ops:
+        return None
+    return f"it runs stock {' and '.join(slow_ops)}. Use our layers or flax_xla_ops.ops for that"
 
 
-def is_stock(layer: Any) -> bool:
-    """Whether we have a better class for ``layer`` to be or to subclass."""
-    if (
-        isinstance(layer, keras.layers.Activation)
-        and layer.activation is not keras.activations.gelu
-    ):
-        return False
+def has_faster_replacement(layer: keras.Operation) -> bool:
+    """Returns whether ``layer`` is, or subclasses, a stock layer that one of ours speeds up."""
     if isinstance(layer, keras.layers.Dropout):  # ours differs only on shards
         return False
-    return isinstance(layer, tuple(REPLACEMENTS)) and not isinstance(
-        layer, tuple(REPLACEMENTS.values())
-    )
+    is_activation = isinstance(layer, keras.layers.Activation)
+    if is_activation and layer.activation is not keras.activations.gelu:
+        return False
+    stock, ours = tuple(REPLACEMENTS), tuple(REPLACEMENTS.values())
+    return isinstance(layer, stock) and not isinstance(layer, ours)
 
 
-def _may_hide_windows(operation: Any) -> bool:
-    if is_from_keras(operation):
-        return any(word in type(operation).__name__ for word in _WINDOWED)
+def _may_convolve_or_pool(operation: keras.Operation) -> bool:
+    """Returns whether the operation's own code might call a stock convolution or pool."""
+    if is_builtin(operation):
+        return any(word in type(operation).__name__ for word in _WINDOWED_CLASS_WORDS)
     return not type(operation).__module__.startswith("flax_xla_ops.")
 
 
-def _stock_primitives(operation: Any, args: Any, kwargs: Any) -> list[str]:
+def _find_slow_ops(
+    operation: keras.Operation, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[str]:
+    """Traces the call, and returns the kinds of slow primitive in its jaxpr."""
     leaves = keras.tree.flatten((args, kwargs))
     symbolic = {i: x for i, x in enumerate(leaves) if isinstance(x, keras.KerasTensor)}
 
-    def run(arrays: dict[int, jax.Array]) -> Any:
-        filled = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-        positional, named = keras.tree.pack_sequence_as((args, kwargs), filled)
+    def call(arrays: dict[int, jax.Array]) -> PyTree:
+        traced_leaves = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        traced_args, traced_kwargs = keras.tree.pack_sequence_as((args, kwargs), traced_leaves)
         with keras.StatelessScope():
-            return operation(*positional, **named)
+            return operation(*traced_args, **traced_kwargs)
 
-    shapes = {
+    avals = {
         i: jax.ShapeDtypeStruct([64 if n is None else n for n in x.shape], x.dtype)
         for i, x in symbolic.items()
     }
-    names = {primitive.name for primitive in collect_primitives(jax.make_jaxpr(run)(shapes).jaxpr)}
-    return sorted({kind for name, kind in _STOCK.items() if name in names})
+    names = {primitive.name for primitive in collect_primitives(jax.make_jaxpr(call)(avals).jaxpr)}
+    return sorted({kind for name, kind in _SLOW_PRIMITIVES.items() if name in names})

@@ -1,4 +1,4 @@
-"""``Sharding`` and ``ReplicaId``, and the mesh of ``keras.distribution``."""
+"""``Sharding`` and ``ReplicaId``."""
 
 from typing import Any
 
@@ -7,42 +7,25 @@ import keras
 
 from flax_xla_ops import spmd
 from flax_xla_ops._core.manual_axes import to_axis_tuple
-from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import check_is_spec
-from flax_xla_ops._core.types import AxisNames
-from flax_xla_ops.keras._layers.base import serializable
-from flax_xla_ops.keras._sharding.specs import decoded, encoded
+from flax_xla_ops._core.types import AxisNames, PyTree
+from flax_xla_ops.keras._introspection import is_inferring_shapes
+from flax_xla_ops.keras._registry import register_serializable
+from flax_xla_ops.keras._sharding.mesh import put_on_keras_mesh
+from flax_xla_ops.keras._sharding.specs import deserialize_specs, serialize_specs
 
 
-def keras_mesh() -> jax.sharding.Mesh | None:
-    distribution = keras.distribution.distribution()
-    return None if distribution is None else distribution.device_mesh.backend_mesh
-
-
-def on_mesh(x: jax.Array) -> jax.Array:
-    """Puts ``x`` on Keras's mesh if no other is in force: Keras does not make it JAX's."""
-    if (mesh := keras_mesh()) is None or not resolve_mesh(x).empty:
-        return x
-    if isinstance(x, jax.core.Tracer):
-        anywhere = jax.P(*[jax.P.UNCONSTRAINED] * x.ndim)
-        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, anywhere))
-    return jax.device_put(x, jax.NamedSharding(mesh, jax.P()))
-
-
-def has_unknown_size(tree: Any) -> bool:
-    """Whether Keras traces with a symbol for ``None``, only to find a custom layer's shapes.
-
-    The symbols of ``jax.export`` have other names, and their trace must do the real work.
-    """
-    return any("dynamic_dimension" in str(x.shape) for x in jax.tree.leaves(tree))
-
-
-@serializable
+@register_serializable
 class Sharding(keras.Layer):
-    """``spmd.shard``: lays its input out as ``spec`` says, and its gradient as ``grad_spec``.
+    """Shards its input and its gradient, as ``spmd.shard`` does.
 
-    The mesh is JAX's current one, else the input's, else that of ``keras.distribution``. With
-    none, it does nothing.
+    It uses JAX's current mesh, else the input's, else that of ``keras.distribution``. Without a
+    mesh, it does nothing.
+
+    Args:
+        spec: How to shard the input.
+        grad_spec: How to shard the gradient along Auto axes. The default is ``spec``.
+        **kwargs: As in ``keras.Layer``.
 
     Examples:
         >>> import keras
@@ -60,33 +43,51 @@ class Sharding(keras.Layer):
         self.spec, self.grad_spec = spec, grad_spec
         self.supports_masking = True
 
-    def call(self, inputs: Any) -> Any:
-        if has_unknown_size(inputs):
+    def call(self, inputs: PyTree) -> PyTree:
+        """Returns ``inputs``, an array or a list or dict of them, sharded by ``spec``."""
+        if is_inferring_shapes(inputs):
             return inputs
-        return spmd.shard(jax.tree.map(on_mesh, inputs), self.spec, self.grad_spec)
+        return spmd.shard(jax.tree.map(put_on_keras_mesh, inputs), self.spec, self.grad_spec)
 
-    def compute_output_spec(self, inputs: Any) -> Any:
+    def compute_output_spec(self, inputs: PyTree) -> PyTree:
+        """Returns symbolic tensors with the shapes and dtypes of ``inputs``."""
         return keras.tree.map_structure(lambda x: keras.KerasTensor(x.shape, x.dtype), inputs)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: PyTree) -> PyTree:
+        """Returns ``input_shape``."""
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        specs = {name: encoded(name, getattr(self, name)) for name in ("spec", "grad_spec")}
+        """Returns the constructor's arguments, with the specs as JSON."""
+        specs = {name: serialize_specs(name, getattr(self, name)) for name in ("spec", "grad_spec")}
         return super().get_config() | specs
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Sharding":
-        specs = {name: decoded(config[name]) for name in ("spec", "grad_spec")}
+        """Returns the layer that a ``config`` from ``get_config`` describes."""
+        specs = {name: deserialize_specs(config[name]) for name in ("spec", "grad_spec")}
         return super().from_config(config | specs)
 
 
-@serializable
+@register_serializable
 class ReplicaId(keras.Layer):
-    """``spmd.replica_id``: in ``PerShard``, this device's position along ``axis_name``.
+    """Returns this device's index along mesh axes, as ``spmd.replica_id`` does.
 
-    The result is an int32 scalar. An input is ignored, and serves to place the layer in a
-    Functional model.
+    Use it in ``PerShard``. Elsewhere the index is 0, or ``Shards`` under ``jax.set_mesh``.
+
+    Args:
+        axis_name: One mesh axis or several, from major to minor. The default is all that are
+            manual.
+        **kwargs: As in ``keras.Layer``.
+
+    Examples:
+        >>> import keras
+        >>> from flax_xla_ops.keras import layers
+        >>> x = keras.Input((), dtype="int32")
+        >>> add_id = keras.Model(x, x + layers.ReplicaId("data")(x))
+        >>> with jax.set_mesh(spmd.make_mesh(data=2)):
+        ...     print(layers.PerShard(add_id, jax.P("data"), jax.P("data"))(jnp.zeros(4, "int32")))
+        [0 0 1 1]
     """
 
     def __init__(self, axis_name: AxisNames | None = None, **kwargs: Any) -> None:
@@ -94,11 +95,14 @@ class ReplicaId(keras.Layer):
         self.axis_name = None if axis_name is None else to_axis_tuple(axis_name)
         self.built = True
 
-    def call(self, inputs: Any = None) -> Any:
+    def call(self, inputs: PyTree = None) -> PyTree:
+        """Returns an int32 scalar. ``inputs`` only connects the layer to a Functional model."""
         return spmd.replica_id(self.axis_name)
 
-    def compute_output_spec(self, inputs: Any = None) -> Any:
+    def compute_output_spec(self, inputs: PyTree = None) -> keras.KerasTensor:
+        """Returns a symbolic int32 scalar, whatever ``inputs`` is."""
         return keras.KerasTensor((), "int32")
 
     def get_config(self) -> dict[str, Any]:
+        """Returns the constructor's arguments."""
         return super().get_config() | {"axis_name": self.axis_name}

@@ -1,7 +1,6 @@
-"""Carrying the masks that Keras attaches to arrays across a split or a join."""
+"""Carries the masks that Keras attaches to arrays into per-shard code and back out."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,33 +9,38 @@ import keras
 
 @jax.tree_util.register_dataclass
 @dataclass
-class Mask:
-    """A mask, with dimensions of size 1 added up to its array's rank, so one spec fits both."""
+class ExpandedMask:
+    """A mask with trailing size-1 dimensions up to its array's rank, so that one spec fits both."""
 
-    expanded: jax.Array
-    added: int = field(metadata={"static": True})
+    value: jax.Array
+    added_dims: int = field(metadata={"static": True})
 
-    @classmethod
-    def of(cls, x: jax.Array) -> "Mask | None":
-        if (mask := _Carrier()(x)[1]) is None:
-            return None
-        return cls(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x.ndim - mask.ndim)
-
-    @property
-    def value(self) -> jax.Array:
-        return self.expanded[(..., *[0] * self.added)]
+    def squeeze(self) -> jax.Array:
+        """Returns the mask without the added dimensions."""
+        return self.value[(..., *[0] * self.added_dims)]
 
 
-def with_mask(x: jax.Array, mask: jax.Array | None) -> jax.Array:
-    return x if mask is None else _Carrier()(x, mask=mask)[0]
+def get_expanded_mask(x: jax.Array) -> ExpandedMask | None:
+    """Returns the mask that is attached to ``x``, if there is one."""
+    _, mask = _MaskAccessor()(x)
+    if mask is None:
+        return None
+    return ExpandedMask(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), x.ndim - mask.ndim)
 
 
-class _Carrier(keras.Layer):
-    """Calling a layer is the public way to read an array's mask, and to attach one."""
+def attach_mask(x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """Returns ``x`` with ``mask`` attached, where the next layer will find it."""
+    return x if mask is None else _MaskAccessor()(x, mask=mask)[0]
+
+
+class _MaskAccessor(keras.Layer):
+    """Returns its input and its mask. Keras has no other public way to read or attach a mask."""
 
     def __init__(self) -> None:
         super().__init__(name="mask", autocast=False)
         self.supports_masking = self.built = True
 
-    def call(self, inputs: jax.Array, mask: Any = None) -> tuple[jax.Array, Any]:
+    def call(
+        self, inputs: jax.Array, mask: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array | None]:
         return inputs, mask

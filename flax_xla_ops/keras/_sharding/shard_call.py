@@ -1,4 +1,4 @@
-"""One call of a Keras layer on each shard, with its variables, masks and losses."""
+"""The per-shard code of ``PerShard``: one call of a layer, with its variables, masks and losses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,135 +8,169 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+from jax.tree_util import PyTreeDef
 
 from flax_xla_ops import spmd
 from flax_xla_ops._core.manual_axes import axis_size, varying_axes
+from flax_xla_ops._core.types import PyTree
 from flax_xla_ops._layers.per_shard import get_sharded_axes, stock_statistics_are_wrong
 from flax_xla_ops._layers.random_keys import fold_in_axes
+from flax_xla_ops.keras._introspection import flatten_layers, get_sublayers, is_builtin
 from flax_xla_ops.keras._layers.dropout import Dropout
 from flax_xla_ops.keras._layers.normalization import BatchNormalization
-from flax_xla_ops.keras._sharding.masks import Mask, with_mask
-from flax_xla_ops.keras._sharding.specs import as_lists
-from flax_xla_ops.keras._sharding.state import Cell, holding
-from flax_xla_ops.keras._traversal import children, family, is_from_keras
+from flax_xla_ops.keras._sharding.masks import attach_mask, get_expanded_mask
+from flax_xla_ops.keras._sharding.specs import tuples_to_lists
+from flax_xla_ops.keras._variables import bind_variables
 from flax_xla_ops.spmd._shards.context import ShardContext, get_shard_context
 
 
+@jax.tree_util.register_dataclass
 @dataclass(eq=False)
-class Plan:
-    """What is not an array in a call, and what the call finds out."""
+class Cell:
+    """A mutable value that ``spmd`` carries into per-shard code, and back out if it is replaced.
 
-    layer: Any
-    variables: dict[str, Any]
+    ``spmd`` treats it as a variable because it has these two methods, as NNX's variables do.
+    """
+
+    value: jax.Array
+
+    def get_raw_value(self) -> jax.Array:
+        return self.value
+
+    def set_raw_value(self, value: jax.Array) -> None:
+        self.value = value
+
+
+@dataclass(eq=False)
+class CallInfo:
+    """The static part of a ``ShardCall``. The call fills in the last two attributes.
+
+    Attributes:
+        layer: The layer to call.
+        variables: Its variables, by unique name.
+        specs: The specs of the variables that are sharded, by the same names.
+        input_treedef: The structure of the layer's inputs.
+        kwargs: The layer's keyword arguments.
+        output_treedef: The structure of the layer's outputs.
+        losses: The losses that the layer added on a shard.
+    """
+
+    layer: keras.Layer
+    variables: dict[str, keras.Variable]
     specs: dict[str, jax.P]
-    inputs: Any
-    options: dict[str, Any]
-    outputs: Any = None
+    input_treedef: PyTreeDef
+    kwargs: dict[str, Any]
+    output_treedef: PyTreeDef = field(init=False, repr=False)
     losses: list[jax.Array] = field(default_factory=list)
 
 
 @jax.tree_util.register_dataclass
 @dataclass
 class ShardCall:
-    """The function that ``round_trip`` runs. ``spmd`` finds the cells in it, as in a module."""
+    """The function for ``map_over_shards``, which handles its cells like a module's variables."""
 
     state: dict[str, Cell]
     loss: Cell
-    plan: Plan = field(metadata={"static": True})
+    info: CallInfo = field(metadata={"static": True})
 
     def variable_specs(self) -> Iterator[tuple[Cell, jax.P]]:
-        return ((self.state[name], spec) for name, spec in self.plan.specs.items())
+        return ((self.state[name], spec) for name, spec in self.info.specs.items())
 
-    def __call__(self, arrays: list[jax.Array], masks: list[Any]) -> Any:
-        """Returns each output as a pair with its mask, so that one spec joins both."""
-        plan, context = self.plan, get_shard_context()
-        split = get_sharded_axes()
-        seeds = _borrowed_seeds(plan.layer) if split else set()
-        variables, cells = list(plan.variables.values()), [self.state[n] for n in plan.variables]
+    def __call__(self, arrays: list[jax.Array], masks: list[jax.Array | None]) -> PyTree:
+        """Returns each of the layer's outputs paired with its mask, so that one spec joins both."""
+        info, context = self.info, get_shard_context()
+        sharded_axes = get_sharded_axes()
+        seed_ids = _find_seeds_to_vary(info.layer) if sharded_axes else set()
+        variables = list(info.variables.values())
+        cells = [self.state[name] for name in info.variables]
         values = [
-            fold_in_axes(cell.value, split) if id(variable) in seeds else cell.value
+            fold_in_axes(cell.value, sharded_axes) if id(variable) in seed_ids else cell.value
             for variable, cell in zip(variables, cells, strict=True)
         ]
-        inputs = jax.tree.unflatten(plan.inputs, map(with_mask, arrays, masks))
-        with holding(variables, values) as scope, _taking_parts(plan.layer, context):
-            outputs = plan.layer(inputs, **plan.options)
+        inputs = jax.tree.unflatten(info.input_treedef, map(attach_mask, arrays, masks))
+        with bind_variables(variables, values) as scope, _skip_input_checks(info.layer, context):
+            outputs = info.layer(inputs, **info.kwargs)
 
-        written = set()
-        for variable, cell, before in zip(variables, cells, values, strict=True):
-            if (now := scope.get_current_value(variable)) is not before:
-                written.add(id(variable))
-                # A shard's own seed is a hash of the shared one, so one step renews them all.
-                cell.value = cell.value.at[1].add(1) if id(variable) in seeds else now
-        if split:
-            _check_stock(plan.layer, written, split)
+        updated_ids = set()
+        for variable, cell, old in zip(variables, cells, values, strict=True):
+            if (new := scope.get_current_value(variable)) is not old:
+                updated_ids.add(id(variable))
+                # Each shard's seed is a hash of the shared one, so advancing that renews them all.
+                cell.value = cell.value.at[1].add(1) if id(variable) in seed_ids else new
+        if sharded_axes:
+            _check_stock_layers(info.layer, updated_ids, sharded_axes)
         if scope.losses:
-            plan.losses = scope.losses
-            self.loss.value = _whole_loss(sum(map(jnp.sum, scope.losses)), context)
-        plan.outputs = jax.tree.structure(outputs)
-        return jax.tree.map(lambda y: (y, Mask.of(y)), as_lists(outputs))
+            info.losses = scope.losses
+            total = jnp.asarray(sum(map(jnp.sum, scope.losses)))
+            self.loss.value = _average_over_shards(total, context)
+        info.output_treedef = jax.tree.structure(outputs)
+        return jax.tree.map(lambda y: (y, get_expanded_mask(y)), tuples_to_lists(outputs))
 
 
-def _borrowed_seeds(root: Any) -> set[int]:
-    """The seeds that must differ by shard. Our ``Dropout`` sees to its own, by its input."""
-    ours = [v for layer in family(root) if isinstance(layer, Dropout) for v in layer.variables]
-    return set(map(id, root.variables)).difference(map(id, (*root.weights, *ours)))
+def _find_seeds_to_vary(root: keras.Layer) -> set[int]:
+    """Returns the ids of the random seeds that each shard needs its own version of.
+
+    Seeds are the variables that are not weights. Our ``Dropout`` varies its own, like its input.
+    """
+    dropouts = (layer for layer in flatten_layers(root) if isinstance(layer, Dropout))
+    dropout_seeds = [variable for layer in dropouts for variable in layer.variables]
+    return set(map(id, root.variables)).difference(map(id, (*root.weights, *dropout_seeds)))
 
 
 @contextmanager
-def _taking_parts(root: Any, context: ShardContext | None) -> Iterator[None]:
-    """Layers are built for whole arrays, and would refuse a shard's sizes."""
-    layers = [] if context is None else [x for x in family(root) if x.input_spec is not None]
-    specs = [layer.input_spec for layer in layers]
-    for layer in layers:
+def _skip_input_checks(root: keras.Layer, context: ShardContext | None) -> Iterator[None]:
+    """Clears each ``input_spec``, which describes full arrays and would reject a shard."""
+    layers = [] if context is None else flatten_layers(root)
+    input_specs = [(layer, layer.input_spec) for layer in layers if layer.input_spec is not None]
+    for layer, _ in input_specs:
         layer.input_spec = None
     try:
         yield
     finally:
-        for layer, spec in zip(layers, specs, strict=True):
-            layer.input_spec = spec
+        for layer, input_spec in input_specs:
+            layer.input_spec = input_spec
 
 
-def _check_stock(root: Any, written: set[int], split: tuple[str, ...]) -> None:
-    layers = family(root)
-    # Nobody can swap the Dropout in Keras's attention. It runs on its shard's own seed.
-    built_in = (x for x in layers if is_from_keras(x) and not isinstance(x, keras.Model))
-    sealed = {id(held) for layer in built_in for held in children(layer)}
+def _check_stock_layers(
+    root: keras.Layer, updated_ids: set[int], sharded_axes: tuple[str, ...]
+) -> None:
+    """Raises if a stock layer that is wrong on shards has updated its variables."""
+    layers = flatten_layers(root)
+    # Users cannot replace the Dropout inside Keras's attention, so it runs on its shard's seed.
+    builtins = (x for x in layers if is_builtin(x) and not isinstance(x, keras.Model))
+    exempt_ids = {id(sublayer) for layer in builtins for sublayer in get_sublayers(layer)}
     for layer in layers:
-        if written.isdisjoint(map(id, layer.variables)):
+        if updated_ids.isdisjoint(map(id, layer.variables)):
             continue
-        if type(layer) is keras.layers.Dropout and id(layer) not in sealed:
+        if type(layer) is keras.layers.Dropout and id(layer) not in exempt_ids:
             name = "Dropout"
-        elif _misses_statistics(layer):
+        elif _has_wrong_statistics(layer):
             name = "BatchNormalization"
         else:
             continue
         raise ValueError(
             f"{layer.name!r} is stock Keras's {name}, which does not know that its input is one "
-            f"shard of a split over {split}. Use flax_xla_ops.keras.layers.{name}."
+            f"shard of a split over {sharded_axes}. Use flax_xla_ops.keras.layers.{name}."
         )
 
 
-def _misses_statistics(layer: Any) -> bool:
-    stock = isinstance(layer, keras.layers.BatchNormalization)
-    ours = isinstance(layer, BatchNormalization)
-    return stock and not ours and stock_statistics_are_wrong(layer.axis, None)
+def _has_wrong_statistics(layer: keras.Layer) -> bool:
+    return (
+        isinstance(layer, keras.layers.BatchNormalization)
+        and not isinstance(layer, BatchNormalization)
+        and stock_statistics_are_wrong(layer.axis, None)
+    )
 
 
-def _whole_loss(loss: Any, context: ShardContext | None) -> jax.Array:
-    """Keras's losses are means over the batch."""
+def _average_over_shards(loss: jax.Array, context: ShardContext | None) -> jax.Array:
+    """Returns the full batch's loss, given that Keras's losses are means over the batch."""
     if context is None or not (axes := context.ordered(context.manual & varying_axes(loss))):
         return loss
-    of_batch = {
-        axis
-        for sharded_dim in context.sharded_dims
-        if sharded_dim.dim == 0
-        for axis in sharded_dim.axes
-    }
-    if any(sharded_dim.padding for sharded_dim in context.sharded_dims) or any(
-        axis_size((a,)) > 1 for a in {*axes} - of_batch
-    ):
+    batch_axes = {axis for dim in context.sharded_dims if dim.dim == 0 for axis in dim.axes}
+    is_padded = any(dim.padding for dim in context.sharded_dims)
+    if is_padded or any(axis_size((axis,)) > 1 for axis in set(axes) - batch_axes):
         raise ValueError(
-            f"The layer adds a loss that differs along mesh axes {axes}, and only a mean over an "
+            f"The layer adds a loss that varies over mesh axes {axes}, and only a mean over an "
             "even batch can be joined. Split only the batch, evenly, or move the "
             "activity_regularizer or add_loss out of PerShard."
         )
