@@ -12,7 +12,7 @@ import numpy as np
 from flax_xla_ops.training.data._tfds.fashion_mnist import DEBIAN_FOLDER, read_idx
 
 SAMPLE = Path(__file__).parent.parent / "training" / "data" / "fashion_mnist_sample.npz"
-SPLITS = {"train": ("train", 400), "test": ("t10k", 100)}  # file prefix, images of each class
+SPLITS = {"train": ("train", 400), "test": ("t10k", 100)}  # The file prefix, and images per class.
 
 
 def main() -> None:
@@ -23,8 +23,8 @@ def main() -> None:
     for split, (prefix, count) in SPLITS.items():
         images = read_idx(source / f"{prefix}-images-idx3-ubyte.gz")[..., None]
         labels = read_idx(source / f"{prefix}-labels-idx1-ubyte.gz")
-        kept = np.sort(np.concatenate([np.flatnonzero(labels == c)[:count] for c in range(10)]))
-        arrays |= {f"{split}_images": images[kept], f"{split}_labels": labels[kept]}
+        indices = np.sort(np.concatenate([np.flatnonzero(labels == c)[:count] for c in range(10)]))
+        arrays |= {f"{split}_images": images[indices], f"{split}_labels": labels[indices]}
     np.savez_compressed(SAMPLE, **arrays)
 
 

@@ -6,7 +6,7 @@ import tensorflow_datasets as tfds
 
 from examples import keras_data_parallel, linen_tensor_parallel, nnx_on_shards
 from flax_xla_ops.training.data import fashion_mnist_sample
-from tests.training.data.test_tfds import prepare
+from tests.training.data.tfds.helpers import prepare_set
 
 
 def test_nnx_on_tfds_data(tmp_path):
@@ -17,7 +17,7 @@ def test_nnx_on_tfds_data(tmp_path):
         "label": tfds.features.ClassLabel(names=sample.classes),
     }
     rows = [{"image": x[::2, ::2], "label": y} for x, y in zip(images, labels, strict=True)]
-    losses = nnx_on_shards.main(prepare(tmp_path, features, {"train": rows}), steps=40)
+    losses = nnx_on_shards.main(prepare_set(tmp_path, features, {"train": rows}), steps=40)
     assert losses[-1] < 0.7 * losses[0]
 
 

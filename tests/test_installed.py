@@ -16,20 +16,20 @@ ROOT = Path(__file__).parent.parent
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A folder that holds the wheel's files. It is built without the symlinks."""
-    work = tmp_path_factory.mktemp("wheel")
+    root = tmp_path_factory.mktemp("wheel")
     for name in "flax_xla_ops", "models", "training":
         ignored = shutil.ignore_patterns("models", "training", "__pycache__")
-        shutil.copytree(ROOT / name, work / name, ignore=ignored)
+        shutil.copytree(ROOT / name, root / name, ignore=ignored)
     for name in "pyproject.toml", "README.md", "LICENSE":
-        shutil.copy(ROOT / name, work)
+        shutil.copy(ROOT / name, root)
     build = [sys.executable, "-m", "build", "--no-isolation"]
-    subprocess.run(build, cwd=work, check=True, capture_output=True)
-    with zipfile.ZipFile(next(work.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(work / "site")
-    return work / "site"
+    subprocess.run(build, cwd=root, check=True, capture_output=True)
+    with zipfile.ZipFile(next(root.glob("dist/*.whl"))) as wheel:
+        wheel.extractall(root / "site")
+    return root / "site"
 
 
-def python(site, folder, code, *arguments):
+def run_python(site, folder, code, *arguments):
     check = f"import flax_xla_ops; assert flax_xla_ops.__file__.startswith({str(site)!r}); "
     return subprocess.run(
         [sys.executable, "-c", check + code, *arguments],
@@ -41,19 +41,19 @@ def python(site, folder, code, *arguments):
     )
 
 
-def command(site, folder, arguments):
+def run_command(site, folder, arguments):
     code = "from flax_xla_ops.training._cli.main import main; main()"
-    return python(site, folder, code, *arguments.split())
+    return run_python(site, folder, code, *arguments.split())
 
 
 def test_wheel_holds_every_file_under_one_package(site):
-    def files(folder):
+    def list_files(folder):
         found = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
         return {path.relative_to(folder) for path in found if path.is_file()}
 
-    wanted = files(ROOT / "flax_xla_ops")
-    wanted |= {name / path for name in ("models", "training") for path in files(ROOT / name)}
-    assert files(site / "flax_xla_ops") == wanted
+    expected = list_files(ROOT / "flax_xla_ops")
+    expected |= {name / path for name in ("models", "training") for path in list_files(ROOT / name)}
+    assert list_files(site / "flax_xla_ops") == expected
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["flax_xla_ops"]
 
 
@@ -65,11 +65,11 @@ def test_import_loads_no_framework(site, tmp_path):
         "from flax_xla_ops import *",
         loaded,
     ]
-    assert python(site, tmp_path, "; ".join(steps)).stdout == "[]\n['jax']\n"
+    assert run_python(site, tmp_path, "; ".join(steps)).stdout == "[]\n['jax']\n"
 
 
 def test_default_run_on_four_devices_reaches_85_percent(site, tmp_path):
-    result = command(site, tmp_path, "train --devices 4 --mesh data=4")
+    result = run_command(site, tmp_path, "train --devices 4 --mesh data=4")
     assert result.returncode == 0, result.stderr
     assert "examples/s" in result.stderr
     (folder,) = (tmp_path / "runs").iterdir()
@@ -94,10 +94,23 @@ def test_default_run_on_four_devices_reaches_85_percent(site, tmp_path):
         ("--processes 2", "Several hosts need --coordinator"),
         ("--out taken --set blocks=[]", "out is 'taken', where no folder can be made"),
     ],
+    ids=[
+        "too few devices",
+        "idle devices",
+        "indivisible mesh",
+        "unknown axis",
+        "repeated axis",
+        "devices",
+        "steps",
+        "layers",
+        "set",
+        "no coordinator",
+        "out is a file",
+    ],
 )
-def test_mistakes_get_one_line(site, tmp_path, arguments, message):
+def test_errors_are_reported_on_one_line(site, tmp_path, arguments, message):
     (tmp_path / "taken").touch()
-    result = command(site, tmp_path, f"train {arguments}")
+    result = run_command(site, tmp_path, f"train {arguments}")
     assert result.returncode != 0
     (line,) = result.stderr.splitlines()
     assert message in line

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = {"Options": "options", "evaluate": "scoring", "restore": "trained", "train": "loop"}
 
-    # Names load when first used, so that the command line can set JAX up before it is imported.
+    # Lazy, so that the command line can parse its arguments without importing JAX.
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""A small run for the trainer's tests. As a module, it trains in a process of its own."""
+"""A small run for the trainer's tests. Run as a module, it trains in its own process."""
 
 import json
 import resource
@@ -16,7 +16,7 @@ from tests.helpers import normal
 
 _SAMPLE = fashion_mnist_sample()
 _IMAGES, _LABELS = _SAMPLE.train.take(np.arange(137))
-_IMAGES = _IMAGES[:, 7:21:2, 7:21:2]  # Adam would amplify the rounding of a constant pixel
+_IMAGES = _IMAGES[:, 7:21:2, 7:21:2]  # Adam would amplify the rounding errors of a constant pixel.
 DATA = Dataset(
     Examples(_IMAGES[:100], _LABELS[:100]), Examples(_IMAGES[100:], _LABELS[100:]), _SAMPLE.classes
 )
@@ -25,7 +25,7 @@ LONG = SHORT | {"steps": 40, "checkpoint_every": 2}
 
 
 class Tiny(nnx.Module):
-    """It has parameters, statistics and a random stream."""
+    """A model with parameters, batch statistics and a random stream."""
 
     def __init__(self, width=8, classes=10, norm=True):
         self.first = nnx.Param(jax.numpy.asarray(normal(49, width) / 7))
@@ -39,19 +39,25 @@ class Tiny(nnx.Module):
 
 
 def run(out, model=None, data=DATA, mesh=None, optimizer=None, **options):
-    how = {"mesh": spmd.make_mesh(**mesh or {"data": 1}), "optimizer": optimizer}
-    return train(model or Tiny(), data, out, Options(**SHORT | options), **how)
+    mesh = spmd.make_mesh(**mesh or {"data": 1})
+    return train(
+        model or Tiny(), data, out, Options(**SHORT | options), mesh=mesh, optimizer=optimizer
+    )
 
 
-def lines(out):
+def losses(history):
+    return np.array([record["loss"] for record in history])
+
+
+def read_metrics(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
-def contents(folder):
+def read_files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 if __name__ == "__main__":
-    if largest_file := sys.argv[2:]:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (int(*largest_file),) * 2)
+    if max_file_size := sys.argv[2:]:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(*max_file_size),) * 2)
     run(sys.argv[1], **LONG)

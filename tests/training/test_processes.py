@@ -1,4 +1,4 @@
-"""Two real processes, joined on loopback. Run as a module, this file is one of them."""
+"""``spmd`` across two real processes on loopback. Run as a module, this file is one of them."""
 
 import socket
 import subprocess
@@ -15,7 +15,7 @@ from tests.helpers import assert_close, normal
 
 
 class Model(nnx.Module):
-    """Every kind of transfer, on a batch that splits unevenly."""
+    """Uses every kind of collective, on a batch that splits unevenly."""
 
     def __init__(self, rngs):
         self.norm = nnx.PerShard(nnx.BatchNorm(4, momentum=0.5, rngs=rngs), P("d"), P("d"))
@@ -44,7 +44,7 @@ def step(x):
     return spmd.shard(jax.tree.leaves((grads, rest)), P())
 
 
-def work(process, port, out):
+def run_worker(process, port, out):
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
@@ -81,4 +81,4 @@ def test_two_processes_match_one(tmp_path):
 
 
 if __name__ == "__main__":
-    work(*sys.argv[1:])
+    run_worker(*sys.argv[1:])

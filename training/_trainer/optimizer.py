@@ -1,28 +1,31 @@
-"""The optimiser that ``Options`` describe."""
-
-from typing import Any
+"""The default optimiser: AdamW with a warm-up."""
 
 import optax
 
-from flax_xla_ops.training._run_dir.names import map_named
+from flax_xla_ops._core.types import PyTree
+from flax_xla_ops.training._run_dir.leaf_names import map_with_names
 from flax_xla_ops.training.options import Options
 
 
-def adamw(options: Options) -> optax.GradientTransformation:
-    return optax.adamw(schedule(options), weight_decay=options.weight_decay, mask=_decayed)
+def make_adamw(options: Options) -> optax.GradientTransformation:
+    schedule = make_schedule(options)
+    return optax.adamw(schedule, weight_decay=options.weight_decay, mask=_weight_decay_mask)
 
 
-def schedule(options: Options) -> optax.Schedule:
-    peak, warm_up = options.learning_rate, options.steps // 10
-    after = {
-        "cosine": optax.cosine_decay_schedule(peak, options.steps - warm_up),
-        "linear": optax.linear_schedule(peak, 0.0, options.steps - warm_up),
+def make_schedule(options: Options) -> optax.Schedule:
+    """Returns a linear warm-up over a tenth of the steps, followed by ``options.schedule``."""
+    peak, warmup_steps = options.learning_rate, options.steps // 10
+    decays = {
+        "cosine": optax.cosine_decay_schedule(peak, options.steps - warmup_steps),
+        "linear": optax.linear_schedule(peak, 0.0, options.steps - warmup_steps),
         "constant": optax.constant_schedule(peak),
     }
-    rising = optax.linear_schedule(peak / (warm_up + 1), peak, warm_up)
-    return optax.join_schedules([rising, after[options.schedule]], [warm_up])
+    warmup = optax.linear_schedule(peak / (warmup_steps + 1), peak, warmup_steps)
+    return optax.join_schedules([warmup, decays[options.schedule]], [warmup_steps])
 
 
-def _decayed(params: Any) -> Any:
-    """By name too, since stacked layers' biases are matrices."""
-    return map_named(lambda name, x: x.ndim > 1 and not name.endswith(("bias", "scale")), params)
+def _weight_decay_mask(params: PyTree) -> PyTree:
+    """Selects kernels and embeddings. Rank is not enough: stacked layers' biases are matrices."""
+    return map_with_names(
+        lambda name, x: x.ndim > 1 and not name.endswith(("bias", "scale")), params
+    )

@@ -1,44 +1,52 @@
-"""Putting Ctrl-C and SIGTERM off until the run is saved."""
+"""Deferring Ctrl-C and SIGTERM until the run has saved a checkpoint."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
-from flax_xla_ops.training._trainer.hosts import from_each
+from flax_xla_ops.training._trainer.multihost import all_gather_strings
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
-def deferred_signals() -> Iterator[Callable[[], int]]:
-    """Yields a function that gives the signal that any process has had, or 0.
+def defer_signals() -> Iterator[Callable[[], int]]:
+    """Records the first SIGINT or SIGTERM instead of acting on it. A second acts at once.
 
-    Every process must call it at the same steps. A second signal acts at once.
+    A signal that the process ignores stays ignored.
+
+    Yields:
+        A function that returns the signal that any process has received, or 0. Every process
+        must call it at the same steps.
     """
-    received = [0]
-    on_main = threading.current_thread() is threading.main_thread()  # others get no signals
-    before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
+    received = 0
+    # Only the main thread can set handlers.
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {signum: signal.getsignal(signum) for signum in _SIGNALS if is_main_thread}
 
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def restore_handlers() -> None:
+        for signum, handler in handlers.items():
+            signal.signal(signum, signal.SIG_DFL if handler is None else handler)
 
-    def note(number: int, frame: Any) -> None:
-        received[0] = number
-        restore()
+    def record_signal(signum: int, frame: FrameType | None) -> None:
+        nonlocal received
+        received = signum
+        restore_handlers()
 
-    def anywhere() -> int:
-        return max(map(int, from_each(str(received[0]))))
+    def poll_signal() -> int:
+        return max(map(int, all_gather_strings(str(received))))
 
-    for number, handler in before.items():
+    for signum, handler in handlers.items():
         if handler != signal.SIG_IGN:
-            signal.signal(number, note)
+            signal.signal(signum, record_signal)
     try:
-        yield anywhere
+        yield poll_signal
     finally:
-        restore()
+        restore_handlers()
 
 
-def exit_for(number: int) -> BaseException:
-    """What the signal would have ended the program with."""
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+def exception_for_signal(signum: int) -> BaseException:
+    """Returns the exception that ends the program as the signal would have."""
+    return KeyboardInterrupt() if signum == signal.SIGINT else SystemExit(128 + signum)

@@ -1,6 +1,6 @@
-"""A model's state on the mesh in force, and the compiled step that updates it."""
+"""The training state, and the compiled step that updates it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,77 +8,87 @@ import optax
 from flax import nnx
 
 from flax_xla_ops._core.microbatches import split_microbatches
-from flax_xla_ops.training._trainer.placement import shardings_for
-from flax_xla_ops.training.scoring import in_mode, totals
+from flax_xla_ops._core.types import PyTree
+from flax_xla_ops.training._trainer.loss import clone_in_mode, sum_metrics
+from flax_xla_ops.training._trainer.sharding import infer_state_shardings
 
 
-class State(NamedTuple):
-    """All that a step changes."""
+class TrainState(NamedTuple):
+    """Everything that a step changes. The fields' names are part of the checkpoint format.
 
-    params: Any
-    rest: Any
-    """Batch statistics and random streams."""
-    optimizer: Any
+    Attributes:
+        params: The model's parameters.
+        rest: Its other variables, such as batch statistics and random streams.
+        optimizer: The optimiser's state.
+    """
+
+    params: PyTree
+    rest: PyTree
+    optimizer: optax.OptState
 
 
 class Trainer:
-    """Trains a copy of a model's state, which ``model`` puts together again."""
+    """Trains a copy of a model's state on the current mesh."""
 
     def __init__(
-        self, model: nnx.Module, optimizer: optax.GradientTransformation, accumulate: int
+        self, model: nnx.Module, optimizer: optax.GradientTransformation, num_microbatches: int
     ) -> None:
-        self._optimizer, self._accumulate = optimizer, accumulate
-        self._graph, *own = nnx.split(in_mode(model, training=True), nnx.Param, ...)
+        self._optimizer, self._num_microbatches = optimizer, num_microbatches
+        self._graphdef, *variables = nnx.split(clone_in_mode(model, training=True), nnx.Param, ...)
 
-        def started(params: Any, rest: Any) -> State:
-            # Strong types, or the step would compile again once it has written each array.
+        def init_state(params: PyTree, rest: PyTree) -> TrainState:
+            # Drops weak types, which would make the second step compile again.
             params, rest = jax.tree.map(lambda x: x.astype(x.dtype), (params, rest))
-            return State(params, rest, optimizer.init(params))
+            return TrainState(params, rest, optimizer.init(params))
 
-        shardings = shardings_for(model, jax.eval_shape(started, *own))
-        placed = jax.device_put(tuple(own), shardings[:2])
-        self.state = jax.jit(started, out_shardings=shardings)(*placed)
-        self._step = jax.jit(self._updated, donate_argnums=0, out_shardings=(shardings, jax.P()))
+        shardings = infer_state_shardings(model, jax.eval_shape(init_state, *variables))
+        placed = jax.device_put(tuple(variables), (shardings.params, shardings.rest))
+        self.state = jax.jit(init_state, out_shardings=shardings)(*placed)
+        self._step = jax.jit(self._train_step, donate_argnums=0, out_shardings=(shardings, jax.P()))
 
     @property
     def model(self) -> nnx.Module:
-        """Valid until the next step."""
-        return nnx.merge(self._graph, self.state.params, self.state.rest)
+        """The model with the current state. It is valid until the next step donates its arrays."""
+        return nnx.merge(self._graphdef, self.state.params, self.state.rest)
 
     def step(self, inputs: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
         """Starts one update, and returns the batch's loss and accuracy without waiting."""
         self.state, metrics = self._step(self.state, inputs, targets)
         return metrics
 
-    def is_finite(self) -> bool:
-        """Whether the parameters are."""
+    def has_finite_params(self) -> bool:
         return bool(_all_finite(self.state.params))
 
-    def _updated(self, state: State, inputs: jax.Array, targets: jax.Array) -> tuple[State, Any]:
-        def loss_of(params: Any, rest: Any, batch: Any) -> tuple[jax.Array, Any]:
-            model = nnx.merge(self._graph, params, rest, copy=True)
-            sums = totals(model, *batch)
+    def _train_step(
+        self, state: TrainState, inputs: jax.Array, targets: jax.Array
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        # Each microbatch's loss is divided by the full batch's count, so the gradients add up.
+        count = jnp.maximum((targets >= 0).sum(), 1)
+
+        def compute_loss(params: PyTree, rest: PyTree, batch: PyTree) -> tuple[jax.Array, PyTree]:
+            model = nnx.merge(self._graphdef, params, rest, copy=True)
+            sums = sum_metrics(model, *batch)
             return sums["loss"] / count, (nnx.state(model, nnx.Not(nnx.Param)), sums)
 
-        def add_part(carry: Any, batch: Any) -> tuple[Any, Any]:
-            grads, (rest, sums) = gradient(state.params, carry[1], batch)
-            return (jax.tree.map(jnp.add, carry[0], grads), rest), sums
+        compute_grads = jax.grad(compute_loss, has_aux=True)
 
-        count, gradient = jnp.maximum((targets >= 0).sum(), 1), jax.grad(loss_of, has_aux=True)
-        if self._accumulate == 1:
-            grads, (rest, sums) = gradient(state.params, state.rest, (inputs, targets))
+        def accumulate(carry: PyTree, microbatch: PyTree) -> tuple[PyTree, PyTree]:
+            total_grads, rest = carry
+            grads, (rest, sums) = compute_grads(state.params, rest, microbatch)
+            return (jax.tree.map(jnp.add, total_grads, grads), rest), sums
+
+        batch = inputs, targets
+        if self._num_microbatches == 1:
+            grads, (rest, sums) = compute_grads(state.params, state.rest, batch)
         else:
-            start = jax.tree.map(jnp.zeros_like, state.params), state.rest
-            parts = (
-                split_microbatches(inputs, self._accumulate),
-                split_microbatches(targets, self._accumulate),
-            )
-            (grads, rest), sums = jax.lax.scan(add_part, start, parts)
-        updates, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
+            carry = jax.tree.map(jnp.zeros_like, state.params), state.rest
+            microbatches = [split_microbatches(x, self._num_microbatches) for x in batch]
+            (grads, rest), sums = jax.lax.scan(accumulate, carry, microbatches)
+        updates, opt_state = self._optimizer.update(grads, state.optimizer, state.params)
         metrics = {name: total.sum() / count for name, total in sums.items() if name != "count"}
-        return State(optax.apply_updates(state.params, updates), rest, optimizer), metrics
+        return TrainState(optax.apply_updates(state.params, updates), rest, opt_state), metrics
 
 
 @jax.jit
-def _all_finite(tree: Any) -> jax.Array:
+def _all_finite(tree: PyTree) -> jax.Array:
     return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()

@@ -1,4 +1,4 @@
-"""Images and text, and the batches that are drawn from them.
+"""Image and text datasets, and the batches that are drawn from them.
 
 TensorFlow Datasets, Grain and tokenizers are imported only by the sources that use them.
 """

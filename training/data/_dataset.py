@@ -1,15 +1,26 @@
-"""Training and test examples, with what their numbers stand for."""
+"""A training split and a test split, with their class names or tokenizer."""
 
 from dataclasses import dataclass
 
+from flax_xla_ops._core.types import Shape
+from flax_xla_ops.training.data._fingerprint import fingerprint_of
 from flax_xla_ops.training.data._images.examples import Examples
-from flax_xla_ops.training.data._split import Split, Task, fingerprint_of
+from flax_xla_ops.training.data._split import Split, Task
 from flax_xla_ops.training.data._text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Two splits, whose targets index ``classes`` or, for text, the tokens of ``tokenizer``.
+    """A training split and a test split, with their class names or tokenizer.
+
+    Attributes:
+        train: The examples to train on.
+        test: The examples to evaluate on. They have the task and shape of ``train``.
+        classes: The class names, which the targets index. Empty for text.
+        tokenizer: For text, the tokenizer whose ids the inputs and targets are.
+
+    Raises:
+        ValueError: If the splits differ in task or shape, or a label has no class.
 
     Examples:
         >>> import numpy as np
@@ -43,26 +54,15 @@ class Dataset:
 
     @property
     def task(self) -> Task:
-        """One of "classify", "segment" and "text"."""
+        """The task: ``"classify"``, ``"segment"`` or ``"text"``."""
         return self.train.task
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         """One input's ``(height, width, channels)``, or ``(context,)`` for text."""
         return self.train.shape
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the examples, their shape and the classes, but not with their place."""
+        """A digest of the examples, their shape and the classes, but not of their location."""
         return fingerprint_of(self.train.fingerprint, self.test.fingerprint, self.classes)
-
-
-_ONE_IN = 10
-# More than these would slow each evaluation and hardly sharpen it.
-MOST_TEST_IMAGES = 10_000
-MOST_TEST_TOKENS = 250_000
-
-
-def held_out(count: int, most: int) -> int:
-    """A tenth of ``count``, up to ``most``. At least one, if that leaves one to train on."""
-    return max(1, min(count // _ONE_IN, most)) if count > 1 else 0

@@ -1,17 +1,17 @@
-"""From a name or a path to a dataset."""
+"""Choosing the source of a dataset from its name or path."""
 
 import os
 import re
 from pathlib import Path
 
 from flax_xla_ops.training.data._dataset import Dataset
-from flax_xla_ops.training.data._images.folder import folder_dataset
+from flax_xla_ops.training.data._images.folder import load_image_folder
 from flax_xla_ops.training.data._samples import (
     fashion_mnist_sample,
     fashion_mnist_scenes,
-    python_reference,
+    read_python_reference,
 )
-from flax_xla_ops.training.data._text.text_file import read_pieces, text_dataset
+from flax_xla_ops.training.data._text.text_file import read_chunks, tokenize_dataset
 from flax_xla_ops.training.data._text.tokenizer import load_tokenizer
 
 DEFAULT_DATASETS = {
@@ -47,9 +47,12 @@ def load_dataset(
         data_dir: Where TFDS sets are prepared. By default ``$TFDS_DATA_DIR``, or else
             ``~/.cache/flax_xla_ops/tfds``.
 
+    Returns:
+        The dataset. If the source has no test split, about a tenth of it is held out as one.
+
     Raises:
-        ValueError: The data does not exist, or does not suit the task or the options.
-        OSError: A file cannot be read, or a download failed.
+        ValueError: If the data does not exist, or does not suit the task or the options.
+        OSError: If a file cannot be read, or a download failed.
 
     Examples:
         >>> from flax_xla_ops.training.data import load_dataset
@@ -64,49 +67,50 @@ def load_dataset(
         raise ValueError(f"channels is {channels!r}. Pass 1 for grey or 3 for colour.")
     if context < 1:
         raise ValueError(f"context is {context}. Pass 1 or more.")
-    size = _height_and_width(image_size)
+    size = _normalize_image_size(image_size)
     name = os.fspath(name_or_path)
     path = Path(os.path.expanduser(name))
 
-    def require(suited: str, kind: str) -> None:
-        if task != suited:
-            raise ValueError(f"{name} is {kind}, which suits the task {suited!r}, not {task!r}.")
+    def check_task(expected: str, kind: str) -> None:
+        if task != expected:
+            raise ValueError(f"{name} is {kind}, which suits the task {expected!r}, not {task!r}.")
 
     if name == DEFAULT_DATASETS["classify"]:
-        require("classify", "labelled images")
+        check_task("classify", "labelled images")
         return fashion_mnist_sample(size, channels)
     if name == DEFAULT_DATASETS["segment"]:
-        require("segment", "images with masks")
+        check_task("segment", "images with masks")
         return fashion_mnist_scenes(size, channels)
     if name == DEFAULT_DATASETS["text"]:
-        require("text", "text")
-        pieces = [python_reference()]
-        return text_dataset(name, pieces, load_tokenizer(tokenizer_file), context)
+        check_task("text", "text")
+        chunks = [read_python_reference()]
+        return tokenize_dataset(name, chunks, load_tokenizer(tokenizer_file), context)
+    # A folder with a dataset_info.json is a prepared TFDS set.
     if name and path.is_dir() and not (path / "dataset_info.json").exists():
-        require("classify", "a folder")
-        return folder_dataset(path, size, channels)
+        check_task("classify", "a folder")
+        return load_image_folder(path, size, channels)
     if path.is_file():
-        require("text", "a single file")
-        return text_dataset(name, read_pieces(path), load_tokenizer(tokenizer_file), context)
+        check_task("text", "a single file")
+        return tokenize_dataset(name, read_chunks(path), load_tokenizer(tokenizer_file), context)
     if not name or not (path.is_dir() or _TFDS_NAME.fullmatch(name)):
         raise ValueError(
             f"{name!r} is no file, folder or TensorFlow Datasets name, "
             f"nor one of {list(DEFAULT_DATASETS.values())}."
         )
 
-    from flax_xla_ops.training.data._tfds import read
+    from flax_xla_ops.training.data._tfds.read import load_tfds_images, load_tfds_text
 
     if task == "text":
-        return read.text_set(name, data_dir, load_tokenizer(tokenizer_file), context)
+        return load_tfds_text(name, data_dir, load_tokenizer(tokenizer_file), context)
     if task == "classify":
-        return read.image_set(name, data_dir, size, channels)
+        return load_tfds_images(name, data_dir, size, channels)
     raise ValueError(
         f"{name} cannot be read for the task 'segment'. Pass {DEFAULT_DATASETS[task]!r}, "
         "or build a Dataset from arrays of images and masks."
     )
 
 
-def _height_and_width(image_size: int | tuple[int, int] | None) -> tuple[int, int] | None:
+def _normalize_image_size(image_size: int | tuple[int, int] | None) -> tuple[int, int] | None:
     match image_size:
         case None:
             return None

@@ -1,26 +1,39 @@
-"""Text to token numbers and back."""
+"""Converting between text and token ids."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
-from flax_xla_ops.training.data._split import fingerprint_of
+from flax_xla_ops.training.data._fingerprint import fingerprint_of
 
 
 class Tokenizer(Protocol):
-    """Numbers its tokens from 0 to ``size - 1``. ``fingerprint`` tells it from any other."""
+    """Converts between text and token ids.
+
+    Attributes:
+        size: The size of the vocabulary. Ids run from 0 to ``size - 1``.
+        fingerprint: Distinguishes this tokenizer from any other.
+
+    Examples:
+        >>> from flax_xla_ops.training.data import load_tokenizer
+        >>> tokenizer = load_tokenizer()
+        >>> tokenizer.size, tokenizer.decode(tokenizer.encode("café"))
+        (256, 'café')
+    """
 
     size: int
     fingerprint: str
 
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> list[int]:
+        """Returns the token ids of ``text``."""
 
-    def decode(self, ids: Iterable[int]) -> str: ...
+    def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text that ``ids`` stand for."""
 
 
 class ByteTokenizer:
-    """A token for each byte of UTF-8."""
+    """A tokenizer with a token for each byte of UTF-8."""
 
     size = 256
     fingerprint = "bytes"
@@ -33,8 +46,8 @@ class ByteTokenizer:
         return bytes(map(int, ids)).decode(errors="replace")
 
 
-class FileTokenizer:
-    """A Hugging Face ``tokenizer.json``. It never adds, pads or cuts off tokens."""
+class HuggingFaceTokenizer:
+    """A tokenizer from a ``tokenizer.json``, with no special tokens, padding or truncation."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -60,7 +73,16 @@ class FileTokenizer:
 
 
 def load_tokenizer(tokenizer_file: str | os.PathLike[str] | None = None) -> Tokenizer:
-    """The tokenizer in a Hugging Face ``tokenizer.json``, or with no file, one of bytes.
+    """Loads a Hugging Face tokenizer, or by default a byte-level one.
+
+    Args:
+        tokenizer_file: A ``tokenizer.json``. With ``None``, each byte of UTF-8 is a token.
+
+    Returns:
+        The tokenizer. It adds no special tokens, and never pads or truncates.
+
+    Raises:
+        ValueError: If the file is not a tokenizer, or the ``pretrained`` extra is not installed.
 
     Examples:
         >>> from flax_xla_ops.training.data import load_tokenizer
@@ -69,4 +91,4 @@ def load_tokenizer(tokenizer_file: str | os.PathLike[str] | None = None) -> Toke
     """
     if tokenizer_file is None:
         return ByteTokenizer()
-    return FileTokenizer(Path(tokenizer_file).expanduser())
+    return HuggingFaceTokenizer(Path(tokenizer_file).expanduser())

@@ -1,1 +1,1 @@
-"""TensorFlow Datasets."""
+"""Datasets from TensorFlow Datasets (TFDS)."""

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from flax_xla_ops.training.data._samples import GARMENTS
+from flax_xla_ops.training.data._samples import FASHION_MNIST_CLASSES
 
 OFFICIAL_URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -21,14 +21,14 @@ _FILES = {
 
 
 class FashionMnist(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
-    """Has the name, version, features and keys of TFDS's own builder, so TFDS reads its files."""
+    """A builder with the name, version, features and keys of TFDS's, so TFDS reads its files."""
 
     VERSION = tfds.core.Version("3.0.1")
 
     def _info(self) -> tfds.core.DatasetInfo:
         features = {
             "image": tfds.features.Image(shape=(28, 28, 1)),
-            "label": tfds.features.ClassLabel(names=GARMENTS),
+            "label": tfds.features.ClassLabel(names=FASHION_MNIST_CLASSES),
         }
         return tfds.core.DatasetInfo(
             builder=self,
@@ -58,10 +58,10 @@ class FashionMnist(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # 
 
 
 def read_idx(path: Path) -> np.ndarray:
-    """A gzipped IDX file of bytes: a magic number that ends in the rank, the shape, the data."""
+    """Reads a gzipped IDX file: a magic number that ends in the rank, the shape, then bytes."""
     try:
         contents = gzip.decompress(path.read_bytes())
         shape = np.frombuffer(contents, ">u4", count=contents[3], offset=4)
         return np.frombuffer(contents, np.uint8, offset=4 + shape.nbytes).reshape(tuple(shape))
     except (gzip.BadGzipFile, zlib.error, EOFError, IndexError, ValueError) as error:
-        raise OSError(f"{path} is not a whole gzipped IDX file: {error}") from error
+        raise OSError(f"{path} is not a complete gzipped IDX file: {error}") from error

@@ -15,18 +15,18 @@ from flax_xla_ops.training.data._tfds.fashion_mnist import FashionMnist
 
 Builder: TypeAlias = tfds.core.DatasetBuilder
 _FORMAT = tfds.core.FileFormat.ARRAY_RECORD
-# Not TFDS's own folder: tf.data cannot read this format, and a set has one place in a folder.
+# Not TFDS's own folder: tf.data cannot read this format, and a folder holds a set only once.
 _DEFAULT_DATA_DIR = "~/.cache/flax_xla_ops/tfds"
 
 
-def data_folder(data_dir: str | os.PathLike[str] | None) -> Path:
+def resolve_data_dir(data_dir: str | os.PathLike[str] | None) -> Path:
     return Path(data_dir or os.environ.get("TFDS_DATA_DIR") or _DEFAULT_DATA_DIR).expanduser()
 
 
 def find_builder(name: str, folder: Path) -> Builder:
-    """The builder of a named set, or of the prepared set in the folder ``name``."""
+    """Returns the builder of a named set, or of the prepared set in the folder ``name``."""
     path = Path(name).expanduser()
-    with _explained(name):
+    with _translate_errors(name):
         if path.is_dir():
             return tfds.builder_from_directory(path)
         if name in (FashionMnist.name, f"{FashionMnist.name}:{FashionMnist.VERSION}"):
@@ -34,18 +34,22 @@ def find_builder(name: str, folder: Path) -> Builder:
         with contextlib.suppress(tfds.core.DatasetNotFoundError):
             return tfds.builder(name, data_dir=folder)
     known = tfds.list_builders(with_community_datasets=False)
-    hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
+    matches = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {matches[0]!r}?" if matches else ""
     raise ValueError(f"{name!r} is no file, folder or TensorFlow Datasets name.{hint}")
 
 
-def prepared(builder: Builder, folder: Path) -> Builder:
-    """The set as it is on disk. Of several processes, one prepares it while the others wait."""
-    if not builder.data_path.exists():  # It appears only when it is whole.
+def prepare_once(builder: Builder, folder: Path) -> Builder:
+    """Prepares a set unless it is on disk already, and returns a builder that reads it.
+
+    Of several processes, one prepares it while the others wait.
+    """
+    if not builder.data_path.exists():  # It appears only when it is complete.
         folder.mkdir(parents=True, exist_ok=True)
         config = tfds.download.DownloadConfig(try_download_gcs=False)
-        with FileLock(folder / f"{builder.name}.lock"), _explained(builder.name):
+        with FileLock(folder / f"{builder.name}.lock"), _translate_errors(builder.name):
             builder.download_and_prepare(download_config=config, file_format=_FORMAT)
-    with _explained(builder.name):
+    with _translate_errors(builder.name):
         on_disk = tfds.builder_from_directory(builder.data_dir)
     if _FORMAT not in on_disk.info.available_file_formats():
         raise ValueError(
@@ -56,8 +60,8 @@ def prepared(builder: Builder, folder: Path) -> Builder:
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
-    """TFDS prints banners, and runs each set's own code, which may raise anything."""
+def _translate_errors(name: str) -> Iterator[None]:
+    """Hides TFDS's banners, and turns whatever a set's own code raises into a one-line error."""
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             yield
@@ -66,8 +70,10 @@ def _explained(name: str) -> Iterator[None]:
             raise ValueError(
                 f"Preparing {name} needs TensorFlow: pip install 'flax-xla-ops[tensorflow]'."
             ) from error
-        kind = OSError if isinstance(error, OSError | tfds.download.DownloadError) else ValueError
-        raise kind(f"Cannot prepare {name}: {' '.join(str(error).split())}") from error
+        error_type = (
+            OSError if isinstance(error, OSError | tfds.download.DownloadError) else ValueError
+        )
+        raise error_type(f"Cannot prepare {name}: {' '.join(str(error).split())}") from error
 
 
 def _missing_modules(error: BaseException | None) -> Iterator[str | None]:
