@@ -20,7 +20,7 @@ from flax_xla_ops.keras import accelerate
 MODELS = ("MobileNetV2", "EfficientNetB0", "ConvNeXtTiny")
 BATCH, PIXELS, CLASSES = 8, 96, 10
 TOLERANCE = 1e-3
-"""Relative to the largest logit. Rounding grows through dozens of normalisations of a small batch."""
+"""Relative to the largest logit. Rounding grows through many normalisations of a small batch."""
 
 
 def largest_difference(stock: Any, ours: Any, images: np.ndarray) -> float:

@@ -170,7 +170,7 @@ class ArgumentSampler:
         return {"input": x, "update": self.array(sizes, x.dtype), "indices": starts}
 
     def xla_pad(self) -> Arguments:
-        shape, dtype = self.shape(least=0), self.pick(*ANY)
+        shape, dtype = self.shape(minimum=0), self.pick(*ANY)
         return {
             "input": self.array(shape, dtype),
             "padding_value": self.array([], dtype),
@@ -231,7 +231,7 @@ class ArgumentSampler:
         }
 
     def xla_reduce(self) -> Arguments:
-        shape, dtype = self.shape(least=0), self.pick(*REAL, "bool")
+        shape, dtype = self.shape(minimum=0), self.pick(*REAL, "bool")
         reducer, init_value = self.reducer(dtype)
         return {
             "input": self.array(shape, dtype),
@@ -280,7 +280,7 @@ class ArgumentSampler:
         }
 
     def xla_sort(self) -> Arguments:
-        x = self.array(self.shape(least=0), self.pick(*REAL, "bool"))
+        x = self.array(self.shape(minimum=0), self.pick(*REAL, "bool"))
         if x.dtype.kind not in "iub":
             special = self.rng.choice([np.inf, -np.inf, np.nan, -0.0], x.shape).astype(x.dtype)
             x = np.where(self.rng.random(x.shape) < 0.4, special, x)

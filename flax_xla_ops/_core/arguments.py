@@ -22,26 +22,26 @@ Padding: TypeAlias = str | int | Sequence[int | tuple[int, int]]
 """A name such as ``"SAME"``, or explicit amounts. See ``parse_padding``."""
 
 
-def parse_int(name: str, value: Any, *, least: int = 1) -> int:
-    """Returns ``value``, checked to be an integer of at least ``least``."""
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} is {value!r}. Pass an integer of at least {least}.")
+def parse_int(name: str, value: Any, *, minimum: int = 1) -> int:
+    """Returns ``value``, checked to be an integer of at least ``minimum``."""
+    if not isinstance(value, int | np.integer) or value < minimum:
+        raise ValueError(f"{name} is {value!r}. Pass an integer of at least {minimum}.")
     return int(value)
 
 
-def parse_per_dim(name: str, value: Any, rank: int, *, least: int = 1) -> tuple[int, ...]:
-    """Returns an integer of at least ``least`` for each of ``rank`` spatial dimensions.
+def parse_per_dim(name: str, value: Any, rank: int, *, minimum: int = 1) -> tuple[int, ...]:
+    """Returns an integer of at least ``minimum`` for each of ``rank`` spatial dimensions.
 
-    A single integer applies to every dimension, and ``None`` stands for ``least``.
+    A single integer applies to every dimension, and ``None`` stands for ``minimum``.
     """
     if value is None:
-        return (least,) * rank
+        return (minimum,) * rank
     values = tuple(value) if np.iterable(value) else (value,) * rank
     if len(values) != rank or not all(
-        isinstance(item, int | np.integer) and item >= least for item in values
+        isinstance(item, int | np.integer) and item >= minimum for item in values
     ):
         raise ValueError(
-            f"{name} is {value!r}. Pass {rank} integers of at least {least}, "
+            f"{name} is {value!r}. Pass {rank} integers of at least {minimum}, "
             "one for each dimension of the window."
         )
     return tuple(map(int, values))

@@ -45,7 +45,7 @@ class FlatCall:
         parts = map_leaves(lambda _, x: next(remaining) if is_array(x) else x, self.parts)
         return parts["fn"](*parts["args"], **parts["kwargs"]), parts
 
-    def results(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    def collect_results(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """Makes the call on ``arrays``, and lists the arrays that it returns or stores.
 
         Stored arrays, such as running statistics, count so that XLA does not drop their work.

@@ -1,13 +1,13 @@
 """Rewrites traced functions by replacing their equations."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, cast
 from weakref import WeakKeyDictionary
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, subjaxprs
 
-from flax_xla_ops._core.types import PyTree
+from flax_xla_ops._core.types import Aval, PyTree
 
 Rule: TypeAlias = Callable[[JaxprEqn], JaxprEqn | None]
 """Returns an equation's replacement, or ``None`` to keep it and rewrite its nested jaxprs."""
@@ -38,7 +38,7 @@ class JaxprRewriter:
     def __call__(self, node: Any) -> Any:
         """Rewrites a jaxpr, an equation, or the value of an equation's parameter."""
         if isinstance(node, JaxprEqn):
-            return self._rule(node) or self.within(node)
+            return self._rule(node) or self.rewrite_nested(node)
         if isinstance(node, Jaxpr | ClosedJaxpr):
             if node not in self._cache:
                 self._cache[node] = self._rewrite_jaxpr(node)
@@ -49,7 +49,7 @@ class JaxprRewriter:
                 return getattr(node, "_make", type(node))(items)
         return node
 
-    def within(self, eqn: JaxprEqn) -> JaxprEqn:
+    def rewrite_nested(self, eqn: JaxprEqn) -> JaxprEqn:
         """Rewrites the jaxprs nested in ``eqn``, without applying the rule to ``eqn`` itself."""
         values = tuple(eqn.params.values())
         if (rewritten := self(values)) is values:
@@ -112,3 +112,8 @@ def _call_transformed(
 
 def _has_changed(new: Sequence[object], old: Sequence[object]) -> bool:
     return list(map(id, new)) != list(map(id, old))
+
+
+def get_avals(variables: Iterable[Var | Literal]) -> list[Aval]:
+    """Returns the abstract values of ``variables``, which are all arrays."""
+    return [cast(Aval, x.aval) for x in variables]

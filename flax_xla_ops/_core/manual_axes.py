@@ -55,7 +55,7 @@ def resolve_bound_axes(axis_name: AxisNames | Hashable) -> tuple[Any, ...]:
     return tuple(name for name in bound if name in mesh.manual_axes or lax.axis_size(name) != 1)
 
 
-def taken_axes(mesh: AbstractMesh) -> tuple[str, ...]:
+def bound_mesh_axes(mesh: AbstractMesh) -> tuple[str, ...]:
     """Returns the mesh axes that enclosing per-shard code has bound.
 
     These are the manual axes, and any of size 1 that ``safe_shard_map`` has bound without
@@ -68,9 +68,9 @@ def taken_axes(mesh: AbstractMesh) -> tuple[str, ...]:
     )
 
 
-def free_axes(mesh: AbstractMesh) -> frozenset[str]:
+def unbound_mesh_axes(mesh: AbstractMesh) -> frozenset[str]:
     """Returns the mesh axes that no enclosing per-shard code has bound."""
-    return frozenset(mesh.axis_names).difference(taken_axes(mesh))
+    return frozenset(mesh.axis_names).difference(bound_mesh_axes(mesh))
 
 
 def axis_size(axes: BoundAxes) -> int:

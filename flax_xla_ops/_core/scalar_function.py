@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, Primitive, primitives
 from jax.interpreters import partial_eval
 
+from flax_xla_ops._core.jaxprs import get_avals
 from flax_xla_ops._core.manual_axes import match_vma, varying_axes
 from flax_xla_ops._core.types import Aval, PyTree
 
@@ -51,48 +51,50 @@ class ScalarFunction:
     ) -> "ScalarFunction":
         """Traces the argument called ``name``, and checks that it returns one boolean."""
         traced = cls.trace(function, *examples)
-        if [(aval.shape, aval.dtype) for aval in traced.result_types] != [((), bool)]:
-            found = ", ".join(aval.str_short() for aval in traced.result_types) or "nothing"
+        if [(aval.shape, aval.dtype) for aval in traced.out_avals] != [((), bool)]:
+            found = ", ".join(aval.str_short() for aval in traced.out_avals) or "nothing"
             raise TypeError(f"{name} returns {found}. It must return one boolean scalar.")
         return traced
 
-    def __call__(self, *arrays: jax.Array, live: jax.Array | None = None) -> list[jax.Array]:
+    def __call__(self, *arrays: jax.Array, where: jax.Array | None = None) -> list[jax.Array]:
         """Applies the function elementwise, and returns its flattened results.
 
         Args:
             *arrays: The flattened arguments, all of one shape.
-            live: A mask of that shape. Where it is false, no derivative passes through the
+            where: A mask of that shape. Where it is false, no derivative passes through the
                 function, not even a NaN.
         """
-        if live is None and (primitive := self.primitive) and primitive in _ELEMENTWISE_PRIMITIVES:
-            return [primitive.bind(*self.typed(arrays))]
+        if where is None and (primitive := self.primitive) and primitive in _ELEMENTWISE_PRIMITIVES:
+            return [primitive.bind(*self.match_vma(arrays))]
 
-        def apply(live: jax.Array | None, *scalars: jax.Array) -> list[jax.Array]:
-            closed_over = [_mask_gradient(jnp.asarray(x), live) for x in self.closed_over]
-            arguments = [_mask_gradient(x, live) for x in scalars]
+        def apply(where: jax.Array | None, *scalars: jax.Array) -> list[jax.Array]:
+            closed_over = [_mask_gradient(jnp.asarray(x), where) for x in self.closed_over]
+            arguments = [_mask_gradient(x, where) for x in scalars]
             results = jax.core.eval_jaxpr(self.jaxpr, closed_over, *arguments)
-            return [_mask_gradient(y, live) for y in self.typed(list(map(jnp.asarray, results)))]
+            return [
+                _mask_gradient(y, where) for y in self.match_vma(list(map(jnp.asarray, results)))
+            ]
 
         for _ in range(arrays[0].ndim):
             apply = jax.vmap(apply)
-        return apply(live, *self.typed(arrays))
+        return apply(where, *self.match_vma(arrays))
 
-    def typed(self, values: Sequence[jax.Array]) -> list[jax.Array]:
+    def match_vma(self, values: Sequence[jax.Array]) -> list[jax.Array]:
         """Casts ``values`` to vary over the manual axes that the function's arguments do."""
-        return match_vma(values, varying_axes(*self.argument_types))
+        return match_vma(values, varying_axes(*self.in_avals))
 
     @property
-    def argument_types(self) -> list[Aval]:
+    def in_avals(self) -> list[Aval]:
         """The avals of the flattened arguments."""
-        return [cast(Aval, var.aval) for var in self.jaxpr.invars]
+        return get_avals(self.jaxpr.invars)
 
     @property
-    def result_types(self) -> list[Aval]:
+    def out_avals(self) -> list[Aval]:
         """The avals of the flattened results."""
-        return [cast(Aval, var.aval) for var in self.jaxpr.outvars]
+        return get_avals(self.jaxpr.outvars)
 
     @property
-    def reads(self) -> list[bool]:
+    def used_arguments(self) -> list[bool]:
         """For each argument, whether any result depends on it."""
         return partial_eval.dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars))[1]
 
@@ -116,11 +118,11 @@ def _to_scalar_aval(x: jax.Array) -> Aval:
     return aval.update(shape=(), sharding=replicated, weak_type=False)
 
 
-def _mask_gradient(x: jax.Array, live: jax.Array | None) -> jax.Array:
-    """Returns ``x``, but stops its gradient unless the scalar ``live`` is true."""
+def _mask_gradient(x: jax.Array, where: jax.Array | None) -> jax.Array:
+    """Returns ``x``, but stops its gradient unless the scalar ``where`` is true."""
     is_small = isinstance(x.size, int) and x.size <= _MAX_MASKED_SIZE
-    if live is None or not is_small or not jnp.issubdtype(x.dtype, jnp.inexact):
+    if where is None or not is_small or not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
-    if varying_axes(live) - varying_axes(x):  # devices that share x cannot each mask it
+    if varying_axes(where) - varying_axes(x):  # devices that share x cannot each mask it
         return x
-    return jnp.where(live, x, lax.stop_gradient(x))
+    return jnp.where(where, x, lax.stop_gradient(x))

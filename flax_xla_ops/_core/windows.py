@@ -44,7 +44,7 @@ class WindowDim:
     low: int = 0
 
     @classmethod
-    def padded(
+    def from_padding(
         cls,
         size: int,
         window: int,

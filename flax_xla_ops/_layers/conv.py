@@ -36,7 +36,7 @@ def check_features(in_features: int, out_features: int, groups: int = 1) -> None
     """Raises unless both feature counts are multiples of ``groups``."""
     parse_int("feature_group_count", groups)
     for name, count in ("in_features", in_features), ("out_features", out_features):
-        check_divides("feature_group_count", groups, name, parse_int(name, count, least=0))
+        check_divides("feature_group_count", groups, name, parse_int(name, count, minimum=0))
 
 
 def parse_window(layer: Any, *, transposed: bool = False) -> Padding:

@@ -37,7 +37,7 @@ def check_needs_no_halo(
     spatial_dims = range(x.ndim - 1 - rank, x.ndim - 1)
 
     for sharded in context.sharded_dims_over(varying_axes(x)):
-        dim = sharded.inner_dim_in(x)
+        dim = sharded.find_non_batch_in(x)
         if dim is None or axis_size(sharded.axes) == 1 or dim not in spatial_dims:
             continue
         index, size = spatial_dims.index(dim), x.shape[dim]

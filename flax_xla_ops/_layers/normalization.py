@@ -1,7 +1,7 @@
 """Batch and layer normalisation that give the full array's result in per-shard code too.
 
-Each function takes ``count``, the number of features in the full array, and some arrays with one
-value for each feature. Those may be replicated, or sharded as the features of ``x`` are.
+Each function takes the full array's ``num_features``, and some arrays with one value for each
+feature. Those may be replicated, or sharded as the features of ``x`` are.
 """
 
 import math
@@ -30,7 +30,7 @@ def batch_norm(
     scale: jax.Array | None,
     bias: jax.Array | None,
     *,
-    count: int,
+    num_features: int,
     axis: int,
     mask: jax.Array | None,
     axis_name: Hashable | None,
@@ -42,7 +42,7 @@ def batch_norm(
         The output, and the batch's mean and variance. Those two are sharded or replicated like the
         running ``mean`` and ``variance``, whose values are not read.
     """
-    features = _find_feature_sharding(x, canonicalize_axes(x, axis), count)
+    features = _find_feature_sharding(x, canonicalize_axes(x, axis), num_features)
     batch_axes = () if options.get("axis_index_groups") else _find_batch_axes(x, features)
     y, batch_mean, batch_variance = ops.batch_norm(
         x,
@@ -57,10 +57,10 @@ def batch_norm(
 
 
 def batch_norm_inference(
-    x: jax.Array, *per_feature: jax.Array | None, count: int, axis: int, **options: Any
+    x: jax.Array, *per_feature: jax.Array | None, num_features: int, axis: int, **options: Any
 ) -> jax.Array:
     """Normalises ``x`` with the arrays in ``per_feature``: ``mean, variance, scale, bias``."""
-    features = _find_feature_sharding(x, canonicalize_axes(x, axis), count)
+    features = _find_feature_sharding(x, canonicalize_axes(x, axis), num_features)
     local = map(features.to_local, per_feature)
     return normalize_with_stats(x, *local, features=features.dims, **options)
 
@@ -75,7 +75,7 @@ def layer_norm(
     scale: jax.Array | None,
     bias: jax.Array | None,
     *,
-    count: int,
+    num_features: int,
     mask: jax.Array | None,
     axis_name: Hashable | None,
     **options: Any,
@@ -85,10 +85,10 @@ def layer_norm(
         return ops.layer_norm(x, scale, bias, mask=mask, axis_name=axis_name, **options)
     reduced_dims = set(canonicalize_axes(x, options["reduction_axes"], "reduction_axes"))
     feature_dims = canonicalize_axes(x, options["feature_axes"], "feature_axes")
-    features = _find_feature_sharding(x, feature_dims, count)
+    features = _find_feature_sharding(x, feature_dims, num_features)
 
     other_dims = reduced_dims.difference(feature_dims)
-    sharded_dims = [d for d in _get_sharded_dims(x) if d.inner_dim_in(x) in other_dims]
+    sharded_dims = [d for d in _get_sharded_dims(x) if d.find_non_batch_in(x) in other_dims]
     reduced_axes = _collect_axes(sharded_dims)
     if reduced_dims.issuperset(feature_dims):
         reduced_axes += features.axes
@@ -104,7 +104,7 @@ def layer_norm(
 
 
 def infer_full_feature_shape(x: jax.Array, dims: tuple[int, ...]) -> Shape:
-    """Returns the full array's likeliest sizes along ``dims``, for a layer with no ``count``."""
+    """Returns the full array's likeliest sizes along ``dims``, for a layer that is not told."""
     axes = next(iter(_list_candidate_feature_axes(x, dims)), ())
     return tuple(x.shape[dim] * axis_size(axes) for dim in dims)
 
@@ -130,17 +130,19 @@ class _FeatureSharding:
         return all_gather_padded(values, self.axes, 0)
 
 
-def _find_feature_sharding(x: jax.Array, dims: tuple[int, ...], count: int) -> _FeatureSharding:
-    """Finds the mesh axes that split ``count`` features into as many as ``x`` has."""
+def _find_feature_sharding(
+    x: jax.Array, dims: tuple[int, ...], num_features: int
+) -> _FeatureSharding:
+    """Finds the mesh axes that split ``num_features`` features into as many as ``x`` has."""
     local_count = math.prod(x.shape[dim] for dim in dims)
-    if local_count == count:
+    if local_count == num_features:
         return _FeatureSharding(dims, local_count, ())
     for axes in _list_candidate_feature_axes(x, dims):
-        if local_count * axis_size(axes) == count:
+        if local_count * axis_size(axes) == num_features:
             return _FeatureSharding(dims, local_count, axes)
     raise ValueError(
         f"x has shape {x.shape}, with {local_count} features along axes {dims}, but "
-        f"num_features is {count}. Change num_features or axis to match."
+        f"num_features is {num_features}. Change num_features or axis to match."
     )
 
 
@@ -149,11 +151,13 @@ def _list_candidate_feature_axes(x: jax.Array, dims: tuple[int, ...]) -> list[tu
     if (context := get_shard_context()) is None or len(dims) != 1:
         return []
     sharded_dims = _get_sharded_dims(x)
-    from_inputs = [d.axes for d in sharded_dims if d.fits(x) and d.dim in dims]
+    from_inputs = [d.axes for d in sharded_dims if d.is_present_in(x) and d.dim in dims]
     # Otherwise an earlier layer split them, as a column-parallel one does. That leaves the axes
     # that split neither a known dimension of x nor a batch or spatial dimension of an input.
-    excluded = _collect_axes(d for d in sharded_dims if d.fits(x) or d.dim < max(d.rank - 1, 1))
-    return [*from_inputs, context.ordered(varying_axes(x).difference(excluded))]
+    excluded = _collect_axes(
+        d for d in sharded_dims if d.is_present_in(x) or d.dim < max(d.rank - 1, 1)
+    )
+    return [*from_inputs, context.sort_axes(varying_axes(x).difference(excluded))]
 
 
 def _find_batch_axes(x: jax.Array, features: _FeatureSharding) -> tuple[str, ...]:
@@ -162,11 +166,11 @@ def _find_batch_axes(x: jax.Array, features: _FeatureSharding) -> tuple[str, ...
         return ()
     axes = (context.manual & varying_axes(x)).difference(features.axes)
     if context.batch_axes is not None:
-        return context.ordered(axes.intersection(context.batch_axes))
-    known_dims = [d for d in _get_sharded_dims(x) if d.fits(x)]
+        return context.sort_axes(axes.intersection(context.batch_axes))
+    known_dims = [d for d in _get_sharded_dims(x) if d.is_present_in(x)]
     feature_axes = set(_collect_axes(d for d in known_dims if d.dim in features.dims))
     other_axes = set(_collect_axes(d for d in known_dims if d.dim not in features.dims))
-    return context.ordered(axes - (feature_axes - other_axes))
+    return context.sort_axes(axes - (feature_axes - other_axes))
 
 
 def _mask_padding(

@@ -39,11 +39,11 @@ def get_sharded_axes() -> tuple[str, ...]:
     """Returns the mesh axes larger than 1 that split the inputs of the current per-shard code."""
     if (context := get_shard_context()) is None or context.mesh.empty:
         return ()
-    axes = context.ordered({axis for d in context.sharded_dims for axis in d.axes})
+    axes = context.sort_axes({axis for d in context.sharded_dims for axis in d.axes})
     return tuple(axis for axis in axes if axis_size((axis,)) > 1)
 
 
-def stock_statistics_are_wrong(axis: int, axis_name: Hashable | None) -> bool:
+def is_stock_batch_norm_wrong(axis: int, axis_name: Hashable | None) -> bool:
     """Returns whether a stock ``BatchNorm`` with these options would miss rows or count padding."""
     if (context := get_shard_context()) is None:
         return False

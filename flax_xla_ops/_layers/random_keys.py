@@ -19,7 +19,7 @@ def find_mask_axes(x: jax.Array, shared_dims: Collection[int] = ()) -> tuple[str
         axes = tuple(axis for axis in axes if axis in varying_axes(x))
     context = get_shard_context()
     for sharded in context.sharded_dims if context else ():
-        dim = sharded.dim_in(x)
+        dim = sharded.find_in(x)
         if dim is not None and (dim in shared_dims or dim - x.ndim in shared_dims):
             axes = tuple(axis for axis in axes if axis not in sharded.axes)
     return axes

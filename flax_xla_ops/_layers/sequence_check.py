@@ -12,7 +12,7 @@ def check_sequence_unsharded(x: jax.Array, dim: int, spec: jax.P | None = None) 
     if (context := get_shard_context()) is None:
         return
     sharded_dims = context.sharded_dims_over(varying_axes(x))
-    splits = [sharded.axes for sharded in sharded_dims if sharded.inner_dim_in(x) == dim]
+    splits = [sharded.axes for sharded in sharded_dims if sharded.find_non_batch_in(x) == dim]
     splits += map(entry_axes, tuple(spec or ())[dim : dim + 1])
     for axes in splits:
         if count_shards(context.mesh, tuple(context.manual.intersection(axes))) > 1:

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
 from flax_xla_ops._core.dtypes import add_bias, is_low_precision
-from flax_xla_ops._core.manual_axes import axis_size, taken_axes, varying_axes
+from flax_xla_ops._core.manual_axes import axis_size, bound_mesh_axes, varying_axes
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import check_mesh_axes, count_shards
 from flax_xla_ops._layers.linear import MatmulFn
@@ -65,7 +65,7 @@ def column_parallel_matmul(
     mesh = _resolve_and_check_mesh(x, kernel, COLUMNS, axes)
     if mesh.empty:
         return add_bias(matmul(x, kernel), bias)
-    if set(axes) <= set(taken_axes(mesh)):
+    if set(axes) <= set(bound_mesh_axes(mesh)):
         return local(x, kernel, bias)
     specs = (jax.P(), jax.P(None, axes), jax.P(axes))
     with jax.sharding.use_abstract_mesh(mesh):
@@ -94,7 +94,7 @@ def row_parallel_matmul(
     mesh = _resolve_and_check_mesh(x, kernel, ROWS, axes)
     if mesh.empty:
         return add_bias(matmul(x, kernel), bias)
-    if set(axes) <= set(taken_axes(mesh)):
+    if set(axes) <= set(bound_mesh_axes(mesh)):
         return add_bias(local(x, kernel), bias)
     specs = (_make_feature_spec(x, axes), jax.P(axes))
     with jax.sharding.use_abstract_mesh(mesh):

@@ -116,7 +116,7 @@ class LayerNorm(SplitParameters, linen.LayerNorm):
             x,
             scale,
             bias,
-            count=math.prod(shape),
+            num_features=math.prod(shape),
             reduction_axes=self.reduction_axes,
             feature_axes=self.feature_axes,
             epsilon=self.epsilon,

@@ -13,8 +13,8 @@ from flax_xla_ops._core.types import AxisNames, PyTree
 from flax_xla_ops._layers.per_shard import (
     expand_param_specs,
     get_sharded_axes,
+    is_stock_batch_norm_wrong,
     make_stock_layer_error,
-    stock_statistics_are_wrong,
 )
 from flax_xla_ops.linen._dropout import Dropout
 from flax_xla_ops.linen._lifting import SpecsByPath, call_per_shard
@@ -119,7 +119,7 @@ def _reject_stock_layers(
         flag = args[1] if len(args) > 1 else None  # both take their inference flag second
         if isinstance(layer, linen.BatchNorm):
             is_inference = layer.use_running_average or kwargs.get("use_running_average", flag)
-            if not is_inference and stock_statistics_are_wrong(layer.axis, layer.axis_name):
+            if not is_inference and is_stock_batch_norm_wrong(layer.axis, layer.axis_name):
                 raise make_stock_layer_error(layer.path, "BatchNorm", "linen")
         if isinstance(layer, linen.Dropout) and 0 < layer.rate < 1:
             is_inference = layer.deterministic or kwargs.get("deterministic", flag)

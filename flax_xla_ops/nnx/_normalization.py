@@ -99,7 +99,7 @@ class LayerNorm(nnx.LayerNorm):
             x,
             scale,
             bias,
-            count=self.num_features,
+            num_features=self.num_features,
             reduction_axes=self.reduction_axes,
             feature_axes=self.feature_axes,
             epsilon=self.epsilon,

@@ -13,8 +13,8 @@ from flax_xla_ops._layers.per_shard import (
     Path,
     expand_param_specs,
     get_sharded_axes,
+    is_stock_batch_norm_wrong,
     make_stock_layer_error,
-    stock_statistics_are_wrong,
 )
 from flax_xla_ops._layers.random_keys import fold_in_axes
 from flax_xla_ops.nnx._attention import MultiHeadAttention
@@ -150,6 +150,6 @@ def _get_training_state(layer: nnx.BatchNorm | nnx.Dropout) -> jax.Array | None:
 
 def _is_wrong_on_shard(layer: nnx.BatchNorm | nnx.Dropout, *, has_trained: bool) -> bool:
     if isinstance(layer, nnx.BatchNorm):
-        return has_trained and stock_statistics_are_wrong(layer.axis, layer.axis_name)
+        return has_trained and is_stock_batch_norm_wrong(layer.axis, layer.axis_name)
     # A Dropout with no stream of its own leaves no trace of running, so go by its settings.
     return has_trained or (layer.rngs is None and not layer.deterministic and 0 < layer.rate < 1)

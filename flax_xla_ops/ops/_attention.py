@@ -73,7 +73,7 @@ def dot_product_attention(
 
     before = after = None
     if local_window_size is not None:
-        before, after = parse_per_dim("local_window_size", local_window_size, 2, least=0)
+        before, after = parse_per_dim("local_window_size", local_window_size, 2, minimum=0)
     y, log_sum = _attention(
         *(None if x is None else jnp.asarray(x) for x in (*arrays, *lengths.values())),
         scale=scale,

@@ -11,13 +11,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
 from flax_xla_ops._core.dtypes import upcast
-from flax_xla_ops._core.jaxprs import make_call_eqn
+from flax_xla_ops._core.jaxprs import get_avals, make_call_eqn
 from flax_xla_ops._core.primitives.rules import bind_matching_vma
 from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.windows import WindowDim, WindowDims, sliding_dims
 from flax_xla_ops.ops._pool.pool import canonicalize_pool_dims
 from flax_xla_ops.ops._pool.primitives import extreme_p, gather_p, scatter_p, window_argmax
-from flax_xla_ops.rewrite._jaxprs import get_avals
 
 # These primitives turn zeros into zeros.
 _PRESERVES_ZEROS = {"broadcast_in_dim", "convert_element_type", "pvary", "reshard"}
@@ -99,7 +98,7 @@ def _get_window_dims(eqn: JaxprEqn) -> WindowDims:
         for name in ("window_strides", "window_dilation", "base_dilation")
     )
     return tuple(
-        map(WindowDim.padded, shape, params["window_dimensions"], params["padding"], *steps)
+        map(WindowDim.from_padding, shape, params["window_dimensions"], params["padding"], *steps)
     )
 
 

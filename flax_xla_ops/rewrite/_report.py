@@ -11,10 +11,11 @@ import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from flax_xla_ops._core.jaxprs import get_avals
 from flax_xla_ops._core.meshes import resolve_mesh
+from flax_xla_ops._core.source_paths import find_library_paths
 from flax_xla_ops._core.types import Shape
-from flax_xla_ops.ops._conv.explain import UNCHANGED, explain_eqn
-from flax_xla_ops.rewrite._jaxprs import get_avals
+from flax_xla_ops.ops._conv.explain import STOCK_ALGORITHM, explain_eqn
 from flax_xla_ops.rewrite._pool_rules import fold_pads_into_window_sums
 from flax_xla_ops.rewrite._rules import (
     ENTERED_PRIMITIVES,
@@ -23,7 +24,6 @@ from flax_xla_ops.rewrite._rules import (
     has_vmap_scope,
     swap_eqn,
 )
-from flax_xla_ops.spmd._report.report import library_paths
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,13 @@ def _find_inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     """Returns the jaxprs in ``eqn``. A ``linear_map`` holds a Python function, which is traced."""
     if eqn.primitive.name != "linear_map":
         return list(jaxprs_in_params(eqn.params))
-    avals, split = get_avals(eqn.invars), eqn.params["split"]
+    avals, num_residuals = get_avals(eqn.invars), eqn.params["num_residuals"]
     with eqn.ctx.manager:
-        return [jax.make_jaxpr(eqn.params["forward"])(avals[:split], avals[split:]).jaxpr]
+        return [
+            jax.make_jaxpr(eqn.params["forward"])(
+                avals[:num_residuals], avals[num_residuals:]
+            ).jaxpr
+        ]
 
 
 def _explain_conv(eqn: JaxprEqn, entry: Entry) -> tuple[bool, Entry]:
@@ -137,7 +141,7 @@ def _explain_conv(eqn: JaxprEqn, entry: Entry) -> tuple[bool, Entry]:
     )
     with eqn.ctx.manager:
         choice = explain_eqn(eqn, resolve_mesh(*operands))
-    is_swapped = choice.algorithm != UNCHANGED
+    is_swapped = choice.algorithm != STOCK_ALGORITHM
     algorithm = choice.algorithm if is_swapped else None
     return is_swapped, replace(entry, algorithm=algorithm, reason=choice.reason)
 
@@ -145,7 +149,7 @@ def _explain_conv(eqn: JaxprEqn, entry: Entry) -> tuple[bool, Entry]:
 def _find_source_line(eqn: JaxprEqn, caller: str) -> str:
     """Returns the innermost ``file:line`` of user code behind ``eqn``, or else ``caller``."""
     stdlib = sysconfig.get_path("stdlib")
-    libraries = library_paths()
+    libraries = find_library_paths()
     traceback: Any = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
         # Traces are cached, so the frames beyond this one may be an earlier caller's.

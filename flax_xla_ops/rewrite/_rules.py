@@ -5,13 +5,12 @@ from functools import partial
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from flax_xla_ops._core.jaxprs import JaxprRewriter
+from flax_xla_ops._core.jaxprs import JaxprRewriter, get_avals
 from flax_xla_ops._lowering.portable.tiny_matmul import is_tiny_matmul
 from flax_xla_ops.ops._contractions import TINY_MATMUL
 from flax_xla_ops.ops._conv.primitive import CONV
 from flax_xla_ops.ops._sorting.primitives import SORT, TOP_K
 from flax_xla_ops.rewrite._custom_rules import CUSTOM_RULES, rewrite_custom_rules
-from flax_xla_ops.rewrite._jaxprs import get_avals
 from flax_xla_ops.rewrite._pool_rules import (
     POOL_REPLACEMENTS,
     find_pool_obstacle,
@@ -90,7 +89,7 @@ def has_vmap_scope(eqn: JaxprEqn) -> bool:
 def _rewrite_eqn(in_vmap: bool, eqn: JaxprEqn) -> JaxprEqn:
     if eqn.primitive.name in ENTERED_PRIMITIVES:
         rewriter = _REWRITERS[in_vmap or has_vmap_scope(eqn)]
-        return rewrite_custom_rules(rewriter, rewriter.within(eqn))
+        return rewrite_custom_rules(rewriter, rewriter.rewrite_nested(eqn))
     if has_replacement(eqn) and not find_obstacle(eqn):
         return swap_eqn(eqn, in_vmap or has_vmap_scope(eqn))
     return eqn

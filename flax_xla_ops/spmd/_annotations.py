@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 
-from flax_xla_ops._core.manual_axes import free_axes
+from flax_xla_ops._core.manual_axes import unbound_mesh_axes
 from flax_xla_ops._core.meshes import put_on_mesh, resolve_mesh
 from flax_xla_ops._core.specs import check_is_spec, check_spec, count_shards, filter_spec
 from flax_xla_ops._core.types import Shape
@@ -65,7 +65,7 @@ def shard(x: Tree, spec: jax.P, grad_spec: jax.P | None = None) -> Tree:
 
 def _check_even_split(name: str, spec: jax.P, shape: Shape, mesh: AbstractMesh) -> None:
     check_spec(name, spec, shape, mesh)
-    for dim, entry in enumerate(filter_spec(spec, free_axes(mesh))):
+    for dim, entry in enumerate(filter_spec(spec, unbound_mesh_axes(mesh))):
         if shape[dim] % (num_shards := count_shards(mesh, entry)) != 0:
             raise ValueError(
                 f"{name} is {spec}, which splits dimension {dim} of shape {shape} over "

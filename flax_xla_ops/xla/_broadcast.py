@@ -42,7 +42,7 @@ def xla_broadcast_helper(
         ((2, 3, 4), (1, 3, 1))
     """
     lhs, rhs = check.same_dtype({"lhs": lhs, "rhs": rhs})
-    dims = check.constant("broadcast_dims", broadcast_dims, [None], least=0)
+    dims = check.constant("broadcast_dims", broadcast_dims, [None], minimum=0)
     low, high = (lhs, rhs) if lhs.ndim < rhs.ndim else (rhs, lhs)
     if not dims and low.ndim in (0, high.ndim):
         return XlaBroadcastHelperOutput(lhs, rhs)

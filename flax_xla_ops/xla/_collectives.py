@@ -121,7 +121,7 @@ class _GroupReduction:
     def __init__(self, group_assignment: StaticIntMatrix, reduce_op: str) -> None:
         self._op = check.one_of("reduce_op", reduce_op, _REDUCE_OPS).lower()
         self._mesh = mesh = jax.sharding.get_abstract_mesh()
-        groups = check.constant("group_assignment", group_assignment, [None, None], least=0)
+        groups = check.constant("group_assignment", group_assignment, [None, None], minimum=0)
         if mesh.size <= 1 or not np.size(groups):
             groups = [range(max(mesh.size, 1))]
         self._groups = np.array(groups)

@@ -275,15 +275,15 @@ def _conv(
     precision = parse_precision(precision_config)
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         precision = lax.Precision.HIGHEST  # XLA has algorithms only for dots
-    strides = check.constant("window_strides", window_strides, [spatial_rank], least=1)
+    strides = check.constant("window_strides", window_strides, [spatial_rank], minimum=1)
     pads = check.constant("padding", padding, [spatial_rank, 2])
     dilations = (
         check.dilations("lhs_dilation", lhs_dilation, spatial_rank),
         check.dilations("rhs_dilation", rhs_dilation, spatial_rank),
     )
     group_counts = (
-        check.constant("feature_group_count", feature_group_count, [], least=1),
-        check.constant("batch_group_count", batch_group_count, [], least=1),
+        check.constant("feature_group_count", feature_group_count, [], minimum=1),
+        check.constant("batch_group_count", batch_group_count, [], minimum=1),
     )
 
     # ops rejects a kernel that is longer than the padded input, where lax gives the empty result.

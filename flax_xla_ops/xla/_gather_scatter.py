@@ -43,7 +43,7 @@ def xla_gather(
         [20 10 30]
     """
     x, indices = check.array("operand", operand), check.indices("start_indices", start_indices)
-    sizes = check.constant("slice_sizes", slice_sizes, [x.ndim], least=0)
+    sizes = check.constant("slice_sizes", slice_sizes, [x.ndim], minimum=0)
     numbers, starts = parse_indexing_numbers(
         dimension_numbers, lax.GatherDimensionNumbers, "start_indices", indices
     )

@@ -74,8 +74,8 @@ def xla_reduce_precision(
     """
     return lax.reduce_precision(
         check.array("operand", operand, "floats"),
-        check.constant("exponent_bits", exponent_bits, [], least=1),
-        check.constant("mantissa_bits", mantissa_bits, [], least=0),
+        check.constant("exponent_bits", exponent_bits, [], minimum=1),
+        check.constant("mantissa_bits", mantissa_bits, [], minimum=0),
     )
 
 

@@ -77,7 +77,7 @@ def xla_rng_bit_generator(
             f"initial_state is {state.dtype}{list(state.shape)}. Pass uint64[2] or uint32[4]; "
             "Philox also takes uint64[3] or uint32[6]."
         )
-    sizes = check.constant("shape", shape, [None], least=0)
+    sizes = check.constant("shape", shape, [None], minimum=0)
     return XlaRngBitGeneratorOutput(*random_bits(state, sizes, dtype, algorithm))
 
 

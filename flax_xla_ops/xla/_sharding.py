@@ -144,7 +144,7 @@ def xla_spmd_shard_to_full_shape(
     x, mesh = _check_input(input)
     dims = _dims_to_convert(dim, x.ndim)
     _check_unspecified_dims(unspecified_dims, x.ndim)
-    shape = check.constant("full_shape", full_shape, [x.ndim], least=0)
+    shape = check.constant("full_shape", full_shape, [x.ndim], minimum=0)
     dim_axes, tiling = _parse_manual_sharding(manual_sharding, x.shape, mesh)
     if any(dim_axes[d] is None for d in dims):
         return _gather_tiles(x, _restrict_tiling(tiling, dims), shape)

@@ -32,7 +32,7 @@ def xla_dynamic_slice(
         [0 1]
     """
     x = check.array("input", input)
-    sizes = check.constant("size_indices", size_indices, [x.ndim], least=0)
+    sizes = check.constant("size_indices", size_indices, [x.ndim], minimum=0)
     check.fits_within(f"size_indices is {list(sizes)}", sizes, x.shape)
     starts = _check_starts("start_indices", start_indices, x)
     return ops.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
@@ -92,7 +92,7 @@ def xla_pad(
     x, value = check.same_dtype({"input": input, "padding_value": padding_value})
     low = check.constant("padding_low", padding_low, [x.ndim])
     high = check.constant("padding_high", padding_high, [x.ndim])
-    interior = check.constant("padding_interior", padding_interior, [x.ndim], least=0)
+    interior = check.constant("padding_interior", padding_interior, [x.ndim], minimum=0)
     padding_config = tuple(zip(low, high, interior, strict=True))
     shape = padded_shape(x.shape, padding_config)
     if any(is_static(size) and size < 0 for size in shape):

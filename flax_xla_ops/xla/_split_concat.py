@@ -111,6 +111,6 @@ def _check_grid(
     """Returns the number of blocks, and the padding, along each dimension."""
     pads = check.optional_ints("paddings", paddings) or (0,) * rank
     return (
-        check.constant(name, counts, [rank], least=1),
-        check.constant("paddings", pads, [rank], least=0),
+        check.constant(name, counts, [rank], minimum=1),
+        check.constant("paddings", pads, [rank], minimum=0),
     )

@@ -75,7 +75,7 @@ def xla_send_to_host(input: ArrayLike | spmd.Shards, key: str, name: str | None 
         >>> print(xla_recv_from_host("int32", [], "total"))
         6
     """
-    mailbox.post(_check_array_or_shards("input", input), check.string("key", key))
+    mailbox.send(_check_array_or_shards("input", input), check.string("key", key))
 
 
 @xla_op_across_devices
@@ -102,7 +102,7 @@ def xla_recv_from_host(
         [11 21]
     """
     key = check.string("key", key)
-    return mailbox.fetch(key, _check_shape_and_dtype(shape, "Toutput", Toutput))
+    return mailbox.receive(key, _check_shape_and_dtype(shape, "Toutput", Toutput))
 
 
 def _check_array_or_shards(name: str, value: ArrayLike | spmd.Shards) -> PyTree:
@@ -113,6 +113,6 @@ def _check_shape_and_dtype(
     shape: StaticInts, dtype_name: str, dtype: DTypeLike
 ) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(
-        check.constant("shape", shape, [None], least=0),
+        check.constant("shape", shape, [None], minimum=0),
         jax.dtypes.canonicalize_dtype(check.dtype(dtype_name, dtype)),
     )

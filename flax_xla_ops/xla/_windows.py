@@ -108,7 +108,7 @@ def _check_window(
     rank: int, window_dimensions: StaticInts, window_strides: StaticInts, padding: StaticIntMatrix
 ) -> tuple[tuple[int, ...], tuple[int, ...], IntPairs]:
     return (
-        check.constant("window_dimensions", window_dimensions, [rank], least=1),
-        check.constant("window_strides", window_strides, [rank], least=1),
+        check.constant("window_dimensions", window_dimensions, [rank], minimum=1),
+        check.constant("window_strides", window_strides, [rank], minimum=1),
         check.constant("padding", padding, [rank, 2]),
     )

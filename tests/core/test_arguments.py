@@ -19,7 +19,7 @@ from flax_xla_ops._core.arguments import (
 
 def test_parse_int_returns_a_python_integer():
     assert repr(parse_int("n", np.int8(3))) == "3"
-    assert parse_int("n", 0, least=0) == 0
+    assert parse_int("n", 0, minimum=0) == 0
 
 
 @pytest.mark.parametrize("value", [0, 2.0, "2", None], ids=repr)
@@ -32,7 +32,7 @@ def test_parse_per_dim_gives_one_integer_for_each_dimension():
     assert parse_per_dim("strides", 3, 2) == (3, 3)
     assert repr(parse_per_dim("strides", np.array([2, 3]), 2)) == "(2, 3)"
     assert parse_per_dim("strides", None, 2) == (1, 1)
-    assert parse_per_dim("width", None, 2, least=0) == (0, 0)
+    assert parse_per_dim("width", None, 2, minimum=0) == (0, 0)
 
 
 @pytest.mark.parametrize("value", [0, (1,), (1, 1, 1), (1, 0), (1, 1.5)], ids=repr)

@@ -18,7 +18,7 @@ from flax_xla_ops._core.windows import (
 )
 from tests.helpers import assert_close, normal
 
-# The arguments of WindowDim.padded: size, window, padding, stride, dilation, input_dilation.
+# The arguments of WindowDim.from_padding: size, window, padding, stride, dilation, input_dilation.
 GEOMETRIES = {
     "plain": (6, 3, (0, 0), 1, 1, 1),
     "strided": (8, 3, (1, 1), 2, 1, 1),
@@ -57,7 +57,7 @@ def convolve_by_lax(x, w, padding, stride, dilation, input_dilation):
 
 @each_geometry
 def test_values_and_gradients_match_lax(geometry):
-    dim = WindowDim.padded(*geometry)
+    dim = WindowDim.from_padding(*geometry)
     x, w, g = normal(dim.size), normal(dim.window, seed=1), normal(dim.out, seed=2)
 
     @jax.jit
@@ -75,7 +75,7 @@ def test_values_and_gradients_match_lax(geometry):
 
 @each_geometry
 def test_high_is_the_least_padding_that_gives_every_output(geometry):
-    dim = WindowDim.padded(*geometry)
+    dim = WindowDim.from_padding(*geometry)
 
     def count_outputs(high):
         convolve = partial(convolve_by_lax, normal(dim.size), normal(dim.window), (dim.low, high))
@@ -87,7 +87,7 @@ def test_high_is_the_least_padding_that_gives_every_output(geometry):
 
 @each_geometry
 def test_input_range_holds_every_read(geometry):
-    dim = WindowDim.padded(*geometry)
+    dim = WindowDim.from_padding(*geometry)
     inputs = dim.input_range()
     reads = [(output, tap, inputs.index(index)) for output, tap, index in find_reads(dim)]
     assert find_reads(dim.over_inputs(inputs)) == reads
@@ -95,7 +95,7 @@ def test_input_range_holds_every_read(geometry):
 
 @each_geometry
 def test_reads_repeat_after_a_period(geometry):
-    dim = WindowDim.padded(*geometry)
+    dim = WindowDim.from_padding(*geometry)
     reads = find_reads(dim)
     moved = [(o + dim.period, tap, i + dim.inputs_per_period) for o, tap, i in reads]
     assert [r for r in moved if r[0] < dim.out] == [r for r in reads if r[0] >= dim.period]
@@ -119,7 +119,11 @@ def test_channels_last_matches_lax(spatial):
 
 def test_sliding_dims_skips_those_that_only_copy():
     windows = [(1, (0, 0), 1), (2, (0, 0), 1), (1, (1, -1), 1), (1, (0, 0), 2)]
-    assert sliding_dims(tuple(WindowDim.padded(4, *w, dilation=1) for w in windows)) == [1, 2, 3]
+    assert sliding_dims(tuple(WindowDim.from_padding(4, *w, dilation=1) for w in windows)) == [
+        1,
+        2,
+        3,
+    ]
 
 
 def test_a_window_must_fit_unless_the_input_is_empty():

@@ -186,7 +186,7 @@ ERRORS = {
         make_layer(flax.nnx.BatchNorm, 2, axis_name="d"), X[:7]
     ),
     "stock Flax's Dropout": lambda: run_per_shard(make_layer(flax.nnx.Dropout, 0.5)),
-    "a value that differs along": lambda: spmd.per_shard(make_layer(flax.nnx.BatchNorm, 2))(
+    "a value that varies over": lambda: spmd.per_shard(make_layer(flax.nnx.BatchNorm, 2))(
         spmd.full_to_shard(X, ROWS)
     ),
     "seen', which would be lost": lambda: run_per_shard(Sowing()),
@@ -198,7 +198,7 @@ ERRORS = {
         lambda x: jax.lax.psum(x.sum(), "d"), X[:7], ROWS, P()
     ),
     "Only a batch that comes first": lambda: run_per_shard(jnp.sin, X, P(None, "d"), P(None, "d")),
-    "still differs along mesh axis 'd'": lambda: run_per_shard(jnp.sum, X, ROWS, P()),
+    "still varies over mesh axis 'd'": lambda: run_per_shard(jnp.sum, X, ROWS, P()),
     "where the module has no variable": lambda: run_per_shard(
         jnp.sin, param_specs={"kernel": ROWS}
     ),

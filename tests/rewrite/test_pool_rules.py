@@ -13,7 +13,7 @@ from tests.rewrite.helpers import X, assert_swapped, primitive_names
 
 def test_an_average_pools_gradient_skips_the_dilation_zeros():
     gradient = accelerate(jax.grad(lambda x: nnx.avg_pool(x, (2,), (2,)).sum()))
-    assert "pool_spread" in primitive_names(jax.make_jaxpr(gradient)(X).jaxpr)
+    assert "pool_scatter" in primitive_names(jax.make_jaxpr(gradient)(X).jaxpr)
 
 
 def test_nonzero_padding_is_not_folded():

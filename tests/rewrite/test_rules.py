@@ -85,7 +85,7 @@ def test_meshes(kind, manual):
         args = jax.device_put((X, w), (jax.P("d"), jax.P()))
         got, want = assert_swapped_with_gradients(f, *args)
         assert got[0][0].sharding.is_equivalent_to(want[0][0].sharding, 3)
-        assert "pool_spread" in str(jax.make_jaxpr(accelerate(with_gradients(f)))(*args))
+        assert "pool_scatter" in str(jax.make_jaxpr(accelerate(with_gradients(f)))(*args))
         assert len(accelerate(f).report(*args).swapped) == 3
 
 

@@ -134,7 +134,7 @@ def test_tensorflow_code_ports_line_by_line(mesh):
 
 
 MISTAKES = {
-    "still differs along mesh axis 'e'": lambda x: xla.xla_spmd_shard_to_full_shape(
+    "still varies over mesh axis 'e'": lambda x: xla.xla_spmd_shard_to_full_shape(
         to_shard(x), tiled(GRID[:, None], REPLICAS), [4, 2]
     ),
     "full_shape is": lambda x: xla.xla_spmd_shard_to_full_shape(to_shard(x), tiled(GRID), [9, 4]),

@@ -36,20 +36,20 @@ def linear_map(
         tangents: The arrays that the map is linear in.
     """
     return _linear_map_p.bind(
-        *residuals, *tangents, forward=forward, backward=backward, split=len(residuals)
+        *residuals, *tangents, forward=forward, backward=backward, num_residuals=len(residuals)
     )
 
 
 def _apply(
-    *operands: jax.Array, forward: LinearFunction, backward: LinearFunction, split: int
+    *operands: jax.Array, forward: LinearFunction, backward: LinearFunction, num_residuals: int
 ) -> list[jax.Array]:
-    return list(forward(operands[:split], operands[split:]))
+    return list(forward(operands[:num_residuals], operands[num_residuals:]))
 
 
 def _abstract_eval(
-    *avals: Aval, forward: LinearFunction, backward: LinearFunction, split: int
+    *avals: Aval, forward: LinearFunction, backward: LinearFunction, num_residuals: int
 ) -> tuple[Sequence[Aval], Any]:
-    traced = jax.make_jaxpr(forward)(avals[:split], avals[split:])
+    traced = jax.make_jaxpr(forward)(avals[:num_residuals], avals[num_residuals:])
     return traced.out_avals, traced.effects
 
 
@@ -65,12 +65,12 @@ def _transpose(
     *operands: jax.Array | ad.UndefinedPrimal,
     forward: LinearFunction,
     backward: LinearFunction,
-    split: int,
+    num_residuals: int,
 ) -> list[jax.Array | None]:
     used = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
     if all(cotangent is None for cotangent in used):
         return [None] * len(operands)
-    results = [*[None] * split, *backward(operands[:split], used)]
+    results = [*[None] * num_residuals, *backward(operands[:num_residuals], used)]
     pairs = zip(operands, results, strict=True)
     return [result if ad.is_undefined_primal(x) else None for x, result in pairs]
 
@@ -82,15 +82,17 @@ def _batch(
     *,
     forward: LinearFunction,
     backward: LinearFunction,
-    split: int,
+    num_residuals: int,
 ) -> tuple[list[jax.Array], list[int]]:
     pairs = list(zip(operands, dims, strict=True))
-    residuals = [x if dim is None else move_batch_first(x, dim, axis) for x, dim in pairs[:split]]
+    residuals = [
+        x if dim is None else move_batch_first(x, dim, axis) for x, dim in pairs[:num_residuals]
+    ]
     # Every tangent is batched, because backward returns a batched array for each.
-    tangents = [move_batch_first(x, dim, axis) for x, dim in pairs[split:]]
+    tangents = [move_batch_first(x, dim, axis) for x, dim in pairs[num_residuals:]]
     vmap = partial(
         jax.vmap,
-        in_axes=(tuple(None if dim is None else 0 for dim in dims[:split]), 0),
+        in_axes=(tuple(None if dim is None else 0 for dim in dims[:num_residuals]), 0),
         axis_name=axis.name,
         spmd_axis_name=axis.spmd_name,
     )
@@ -98,7 +100,7 @@ def _batch(
     return results, [0] * len(results)
 
 
-# Its operands are the residuals, then the tangents. The parameter `split` counts the residuals.
+# Its operands are the residuals, then the tangents.
 _linear_map_p = Primitive("linear_map")
 _linear_map_p.multiple_results = True
 _linear_map_p.def_impl(_apply)

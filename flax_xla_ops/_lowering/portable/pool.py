@@ -15,7 +15,7 @@ from flax_xla_ops._lowering.portable.fusion import materialize
 from flax_xla_ops._lowering.portable.unrolling import unrolled_fori_loop
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling
 from flax_xla_ops._lowering.portable.windows.phases import sum_over_taps
-from flax_xla_ops._lowering.portable.windows.taps import tap
+from flax_xla_ops._lowering.portable.windows.taps import read_tap
 
 
 def tap_dtype(window_dims: WindowDims) -> np.dtype:
@@ -29,15 +29,15 @@ def reduce_extreme(
     """Returns the largest or smallest value of each window, or NaN if it holds one."""
     if _is_fast_in_xla(window_dims) and partitioning == UNPARTITIONED:
         return extreme_with_lax(x, window_dims=window_dims, largest=largest)
-    tiling = HaloTiling.of(window_dims, partitioning)
-    x = _materialize_if_padded(tiling.inputs(x, extreme_identity(x.dtype, largest)), x)
+    tiling = HaloTiling.plan(window_dims, partitioning)
+    x = _materialize_if_padded(tiling.tile_input(x, extreme_identity(x.dtype, largest)), x)
     better = lax.max if largest else lax.min
 
     def step(index: int | jax.Array, best: jax.Array) -> jax.Array:
-        return better(best, tap(x, index, tiling.window_dims))
+        return better(best, read_tap(x, index, tiling.window_dims))
 
-    return tiling.restore(
-        unrolled_fori_loop(step, tap(x, 0, tiling.window_dims), tap_count(window_dims))
+    return tiling.untile_output(
+        unrolled_fori_loop(step, read_tap(x, 0, tiling.window_dims), tap_count(window_dims))
     )
 
 
@@ -54,15 +54,15 @@ def find_argmax(
     As in lax, the best so far is kept while it compares at least as good as the next tap. So
     the first of equal values is selected, and a NaN restarts the search unless ``nan_wins``.
     """
-    tiling = HaloTiling.of(window_dims, partitioning)
-    x = _materialize_if_padded(tiling.inputs(x, extreme_identity(x.dtype, largest)), x)
+    tiling = HaloTiling.plan(window_dims, partitioning)
+    x = _materialize_if_padded(tiling.tile_input(x, extreme_identity(x.dtype, largest)), x)
     holds = lax.ge if largest else lax.le
 
     def step(
         index: int | jax.Array, carry: tuple[jax.Array, jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
         best, number = carry
-        value = tap(x, index, tiling.window_dims)
+        value = read_tap(x, index, tiling.window_dims)
         stays = holds(best, value)
         if nan_wins:
             stays |= jnp.isnan(best)
@@ -70,11 +70,11 @@ def find_argmax(
             stays, number, lax.full_like(number, index)
         )
 
-    first = tap(x, 0, tiling.window_dims)
+    first = read_tap(x, 0, tiling.window_dims)
     _, number = unrolled_fori_loop(
         step, (first, jnp.zeros(first.shape, "int32")), tap_count(window_dims)
     )
-    return tiling.restore(materialize(number.astype(tap_dtype(window_dims))))
+    return tiling.untile_output(materialize(number.astype(tap_dtype(window_dims))))
 
 
 def gather(
@@ -83,15 +83,15 @@ def gather(
     """Returns the sum of each window or, given ``argmax``, its value at that tap."""
     if not argmax and _is_fast_in_xla(window_dims):
         return sum_with_lax(x, window_dims=window_dims)
-    tiling = HaloTiling.of(window_dims, partitioning)
+    tiling = HaloTiling.plan(window_dims, partitioning)
     upcast_x = upcast(x)
-    tiled_argmax = [tiling.outputs(numbers) for numbers in argmax]
+    tiled_argmax = [tiling.tile_output(numbers) for numbers in argmax]
 
     def term(number: jax.Array, value: jax.Array) -> jax.Array:
         return _mask_unselected(number, value, *tiled_argmax)
 
-    tiled = _materialize_if_padded(tiling.inputs(upcast_x), upcast_x)
-    return tiling.restore(
+    tiled = _materialize_if_padded(tiling.tile_input(upcast_x), upcast_x)
+    return tiling.untile_output(
         sum_over_taps(term, _number_taps(window_dims), [tiled], tiling.window_dims)
     ).astype(x.dtype)
 
@@ -100,10 +100,10 @@ def scatter(
     g: jax.Array, *argmax: jax.Array, window_dims: WindowDims, partitioning: AutoPartitioning
 ) -> jax.Array:
     """Computes the transpose of ``gather``, as a sum over the windows that hold each input."""
-    tiling = HaloTiling.of(tuple(w.transposed() for w in window_dims), partitioning)
-    tiled = [materialize(tiling.inputs(x)) for x in (upcast(g), *argmax)]
+    tiling = HaloTiling.plan(tuple(w.transposed() for w in window_dims), partitioning)
+    tiled = [materialize(tiling.tile_input(x)) for x in (upcast(g), *argmax)]
     numbers = jnp.flip(_number_taps(window_dims))
-    return tiling.restore(
+    return tiling.untile_output(
         sum_over_taps(_mask_unselected, numbers, tiled, tiling.window_dims)
     ).astype(g.dtype)
 

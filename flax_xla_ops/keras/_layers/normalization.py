@@ -145,7 +145,7 @@ class LayerNormalization(keras.layers.LayerNormalization):
             inputs,
             scale,
             bias,
-            count=math.prod(sizes),
+            num_features=math.prod(sizes),
             reduction_axes=axes,
             feature_axes=axes,
             epsilon=keras.config.epsilon() if self.epsilon is None else self.epsilon,

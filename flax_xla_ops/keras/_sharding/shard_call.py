@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from flax_xla_ops import spmd
 from flax_xla_ops._core.manual_axes import axis_size, varying_axes
 from flax_xla_ops._core.types import PyTree
-from flax_xla_ops._layers.per_shard import get_sharded_axes, stock_statistics_are_wrong
+from flax_xla_ops._layers.per_shard import get_sharded_axes, is_stock_batch_norm_wrong
 from flax_xla_ops._layers.random_keys import fold_in_axes
 from flax_xla_ops.keras._introspection import flatten_layers, get_sublayers, is_builtin
 from flax_xla_ops.keras._layers.dropout import Dropout
@@ -158,13 +158,13 @@ def _has_wrong_statistics(layer: keras.Layer) -> bool:
     return (
         isinstance(layer, keras.layers.BatchNormalization)
         and not isinstance(layer, BatchNormalization)
-        and stock_statistics_are_wrong(layer.axis, None)
+        and is_stock_batch_norm_wrong(layer.axis, None)
     )
 
 
 def _average_over_shards(loss: jax.Array, context: ShardContext | None) -> jax.Array:
     """Returns the full batch's loss, given that Keras's losses are means over the batch."""
-    if context is None or not (axes := context.ordered(context.manual & varying_axes(loss))):
+    if context is None or not (axes := context.sort_axes(context.manual & varying_axes(loss))):
         return loss
     batch_axes = {axis for dim in context.sharded_dims if dim.dim == 0 for axis in dim.axes}
     is_padded = any(dim.padding for dim in context.sharded_dims)

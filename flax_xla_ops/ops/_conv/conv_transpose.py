@@ -107,7 +107,7 @@ def _conv_transpose(
     groups = parse_int("feature_group_count", feature_group_count)
     strides = parse_per_dim("strides", strides, rank)
     dilation = parse_per_dim("rhs_dilation", rhs_dilation, rank)
-    extra = parse_per_dim("output_padding", output_padding, rank, least=0)
+    extra = parse_per_dim("output_padding", output_padding, rank, minimum=0)
     padding = parse_padding(padding, rank, ("SAME", "VALID", "CIRCULAR"))
     if padding == "CIRCULAR" and any(extra):
         raise ValueError(

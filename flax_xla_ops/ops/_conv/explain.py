@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
+from flax_xla_ops._core.jaxprs import get_avals
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import count_shards
 from flax_xla_ops._core.types import AnyMesh
 from flax_xla_ops._lowering.partitioning import adapt_to_mesh, strip_vma
 from flax_xla_ops._lowering.portable.conv.convolve import convolve
-from flax_xla_ops._lowering.portable.conv.planner import Plan, plan
+from flax_xla_ops._lowering.portable.conv.planner import Plan, plan_conv
 from flax_xla_ops._lowering.portable.conv.problem import Problem
 from flax_xla_ops.ops._conv.conv_general_dilated import conv_general_dilated
 from flax_xla_ops.ops._conv.primitive import CONV, conv_parallel_dims
 
-UNCHANGED = "lax, unchanged"
+STOCK_ALGORITHM = "lax, unchanged"
 """The ``algorithm`` of a convolution that is lowered as lax would lower it."""
 
 ArrayOrShape: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct
@@ -112,15 +113,15 @@ def explain_conv(
 def explain_eqn(eqn: JaxprEqn, mesh: AnyMesh) -> Choice:
     """Returns the algorithm that one equation of the convolution primitive is lowered to."""
     if jax.default_backend() != "cpu":
-        return Choice(UNCHANGED, "only the CPU is tuned")
-    choices = [Choice(UNCHANGED, "the type or the shape has no tuned algorithm")]
+        return Choice(STOCK_ALGORITHM, "only the CPU is tuned")
+    choices = [Choice(STOCK_ALGORITHM, "the type or the shape has no tuned algorithm")]
 
     def plan_and_record(problem: Problem) -> Plan:
-        chosen = plan(problem)
+        chosen = plan_conv(problem)
         choices.append(Choice(chosen.method.name, chosen.reason))
         return chosen
 
-    avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    avals = get_avals([*eqn.invars, *eqn.outvars])
     devices = max(mesh.size, 1) // count_shards(mesh, mesh.manual_axes)
     run = adapt_to_mesh(
         partial(convolve, planner=plan_and_record, **eqn.params),

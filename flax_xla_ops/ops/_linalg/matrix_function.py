@@ -49,8 +49,8 @@ def matrix_function(a: ArrayLike, f: Callable[[jax.Array], jax.Array]) -> jax.Ar
 
     def run(a: jax.Array) -> jax.Array:
         traced = ScalarFunction.trace(f, upcast(jnp.zeros_like(a, shape=())).real)
-        if [result.shape for result in traced.result_types] != [()]:
-            raise TypeError(f"f returns {traced.result_types}. It must map a scalar to a scalar.")
+        if [result.shape for result in traced.out_avals] != [()]:
+            raise TypeError(f"f returns {traced.out_avals}. It must map a scalar to a scalar.")
         return _matrix_function(a, traced)
 
     return call_on_full_matrices(run, as_matrices(a, square=True))

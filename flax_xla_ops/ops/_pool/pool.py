@@ -182,7 +182,9 @@ def _parse_window(
     spans = list(map(dilated_size, window, dilation))
     pairs = resolve_padding(parse_padding(padding, rank, PADDINGS), sizes, spans, strides)
     check_window_fits(f"window_shape {window}", sizes, spans, pairs)
-    return canonicalize_pool_dims(map(WindowDim.padded, sizes, window, pairs, strides, dilation))
+    return canonicalize_pool_dims(
+        map(WindowDim.from_padding, sizes, window, pairs, strides, dilation)
+    )
 
 
 def canonicalize_pool_dims(window_dims: Iterable[WindowDim]) -> WindowDims:

@@ -108,8 +108,10 @@ def _reduce(
     results = [jnp.broadcast_to(x, out_shape) for x in cast_to_arguments(reducer, init_values)]
     if where is not None:
         mask = jnp.broadcast_to(jnp.asarray(where, bool), shape)
-        values = reducer.typed([*(jnp.where(mask, x, safe_fill_value(x)) for x in values), mask])
-        results = reducer.typed([*results, jnp.ones(out_shape, bool)])
+        values = reducer.match_vma(
+            [*(jnp.where(mask, x, safe_fill_value(x)) for x in values), mask]
+        )
+        results = reducer.match_vma([*results, jnp.ones(out_shape, bool)])
 
     if count != 0 and where is None and reducer.primitive in _LAX_REDUCTIONS:
         results = merge(reducer, results, [_LAX_REDUCTIONS[reducer.primitive](*values, dims)])

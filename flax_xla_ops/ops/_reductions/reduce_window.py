@@ -110,7 +110,7 @@ def _reduce_window(
         fills: list[ArrayLike] = list(map(safe_fill_value, values))
         if has_padding(window_dims):
             values, fills = [*values, jnp.ones(values[0].shape, bool)], [*fills, False]
-            results = reducer.typed([*results, jnp.ones(shape, bool)])
+            results = reducer.match_vma([*results, jnp.ones(shape, bool)])
         results = fold_taps(partial(merge, reducer), results, values, fills, window_dims)
     return [y.astype(x.dtype) for x, y in zip(operands, results, strict=False)]
 

@@ -63,15 +63,13 @@ def _trace_and_check(
     name: str, function: Reducer, examples: PyTree, operands: PyTree
 ) -> ScalarFunction:
     traced = ScalarFunction.trace(function, examples, examples)
-    leaves, results = jax.tree.leaves(operands), traced.result_types
+    leaves, results = jax.tree.leaves(operands), traced.out_avals
 
     def is_valid(result: Aval, operand: jax.Array, argument: Aval) -> bool:
         promoted = jnp.result_type(result, operand) if result.weak_type else result.dtype
         return not result.shape and promoted in (operand.dtype, argument.dtype)
 
-    if len(results) != len(leaves) or not all(
-        map(is_valid, results, leaves, traced.argument_types)
-    ):
+    if len(results) != len(leaves) or not all(map(is_valid, results, leaves, traced.in_avals)):
         raise TypeError(
             f"{name} returns {', '.join(result.str_short() for result in results) or 'nothing'}. "
             f"It must return {', '.join(f'{x.dtype}[]' for x in leaves)}."
@@ -81,14 +79,14 @@ def _trace_and_check(
 
 def cast_to_arguments(reducer: ScalarFunction, arrays: Sequence[jax.Array]) -> Arrays:
     """Casts ``arrays`` to the dtypes and varying mesh axes that ``reducer`` was traced with."""
-    pairs = zip(arrays, reducer.argument_types, strict=False)
-    return reducer.typed([lax.convert_element_type(x, aval.dtype) for x, aval in pairs])
+    pairs = zip(arrays, reducer.in_avals, strict=False)
+    return reducer.match_vma([lax.convert_element_type(x, aval.dtype) for x, aval in pairs])
 
 
 def apply_reducer(
-    reducer: ScalarFunction, a: Arrays, b: Arrays, live: jax.Array | None = None
+    reducer: ScalarFunction, a: Arrays, b: Arrays, where: jax.Array | None = None
 ) -> Arrays:
-    """Returns ``reducer(a, b)`` elementwise, with no derivative where ``live`` is false."""
+    """Returns ``reducer(a, b)`` elementwise, with no derivative where ``where`` is false."""
     if (
         len(a) == 1
         and reducer.primitive not in _SAFE_AT_INFINITY
@@ -96,8 +94,8 @@ def apply_reducer(
     ):
         # Two masked values, as in logaddexp(-inf, -inf), have a NaN derivative and need none.
         is_unmasked = (a[0] != b[0]) | jnp.isfinite(a[0])
-        live = is_unmasked if live is None else live & is_unmasked
-    return cast_to_arguments(reducer, reducer(*a, *b, live=live))
+        where = is_unmasked if where is None else where & is_unmasked
+    return cast_to_arguments(reducer, reducer(*a, *b, where=where))
 
 
 def merge(reducer: ScalarFunction, a: Arrays, b: Arrays) -> Arrays:
@@ -106,7 +104,7 @@ def merge(reducer: ScalarFunction, a: Arrays, b: Arrays) -> Arrays:
     Each side may end with one extra array, a mask of its valid elements. Invalid elements are
     then skipped, and the result ends with a mask too.
     """
-    if len(a) == len(reducer.result_types):
+    if len(a) == len(reducer.out_avals):
         return apply_reducer(reducer, a, b)
     (*a, a_valid), (*b, b_valid) = a, b
     both_valid = a_valid & b_valid
@@ -114,7 +112,7 @@ def merge(reducer: ScalarFunction, a: Arrays, b: Arrays) -> Arrays:
         jnp.where(both_valid, result, jnp.where(a_valid, x, y))
         for result, x, y in zip(apply_reducer(reducer, a, b, both_valid), a, b, strict=True)
     ]
-    return reducer.typed([*values, a_valid | b_valid])
+    return reducer.match_vma([*values, a_valid | b_valid])
 
 
 def safe_fill_value(x: jax.Array) -> jax.Array:

@@ -239,8 +239,8 @@ def _scatter_rows(
 
     def step(total: jax.Array, inputs: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         is_first, is_valid, current, row = inputs
-        live = jnp.broadcast_to(is_valid, row.shape)
-        (total,) = apply_reducer(combine, [jnp.where(is_first, current, total)], [row], live)
+        where = jnp.broadcast_to(is_valid, row.shape)
+        (total,) = apply_reducer(combine, [jnp.where(is_first, current, total)], [row], where)
         return total, total
 
     _, totals = lax.scan(step, jnp.zeros_like(rows[0]), (is_first, is_valid, table[targets], rows))

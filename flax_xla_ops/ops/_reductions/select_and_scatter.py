@@ -14,11 +14,7 @@ from flax_xla_ops._core.scalar_function import ScalarFunction
 from flax_xla_ops._core.windows import WindowDims, sliding_dims
 from flax_xla_ops.ops._reductions.reducers import Arrays, Reducer, parse_init_value, trace_reducer
 from flax_xla_ops.ops._reductions.scatter import scatter_traced
-from flax_xla_ops.ops._reductions.sliding_window import (
-    fold_taps,
-    output_shape,
-    parse_window_dims,
-)
+from flax_xla_ops.ops._reductions.sliding_window import fold_taps, output_shape, parse_window_dims
 
 _NO_INDEX = -1
 _ELEMENTWISE = lax.ScatterDimensionNumbers((), (0,), (0,))
@@ -116,11 +112,13 @@ def _select_indices(
     def step(best: Arrays, candidate: Arrays) -> Arrays:
         (best_value, best_index), (value, index) = best, candidate
         keep = (index == _NO_INDEX) | (best_index != _NO_INDEX) & select(best_value, value)[0]
-        return select.typed([jnp.where(keep, a, b) for a, b in zip(best, candidate, strict=True)])
+        return select.match_vma(
+            [jnp.where(keep, a, b) for a, b in zip(best, candidate, strict=True)]
+        )
 
     indices = jnp.arange(operand.size).reshape(operand.shape)
     shape = output_shape(window_dims)
-    init = select.typed(
+    init = select.match_vma(
         [jnp.zeros(shape, operand.dtype), jnp.full(shape, _NO_INDEX, indices.dtype)]
     )
     _, selected = fold_taps(step, init, [operand, indices], [0, _NO_INDEX], window_dims)

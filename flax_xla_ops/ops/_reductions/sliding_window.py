@@ -39,7 +39,9 @@ def parse_window_dims(
     )
     padding = parse_padding(to_hashable(padding), len(shape), PADDINGS)
     pairs = resolve_padding(padding, shape, list(map(dilated_size, window, dilation)), strides)
-    return tuple(map(WindowDim.padded, shape, window, pairs, strides, dilation, input_dilation))
+    return tuple(
+        map(WindowDim.from_padding, shape, window, pairs, strides, dilation, input_dilation)
+    )
 
 
 def output_shape(window_dims: WindowDims) -> Shape:

@@ -65,7 +65,7 @@ def _sort_with(precedes: ScalarFunction, arrays: Sequence[jax.Array], dim: int) 
 def _bitonic_argsort(precedes: ScalarFunction, rows: list[jax.Array]) -> jax.Array:
     """Returns the indices that stably sort the last dimension of ``rows``."""
     rows = [jnp.moveaxis(x, -1, 0) for x in rows]  # Each exchange then moves contiguous vectors.
-    size, reads = len(rows[0]), precedes.reads
+    size, reads = len(rows[0]), precedes.used_arguments
     is_key = [a or b for a, b in zip(reads[::2], reads[1::2], strict=True)]
     positions = lax.iota("int32", size)
 
@@ -85,7 +85,7 @@ def _bitonic_argsort(precedes: ScalarFunction, rows: list[jax.Array]) -> jax.Arr
 
     indices = lax.broadcasted_iota("int32", rows[0].shape, 0)
     if size > 1:
-        unsorted = precedes.typed([indices, *compress(rows, is_key)])
+        unsorted = precedes.match_vma([indices, *compress(rows, is_key)])
         in_order, _ = lax.scan(compare_exchange, unsorted, _stage_masks(size))
         indices = in_order[0]
     return jnp.moveaxis(indices, 0, -1)

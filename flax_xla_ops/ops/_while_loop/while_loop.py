@@ -57,7 +57,7 @@ def while_loop(
         >>> print(jax.grad(square_until_ten)(2.0))
         32.0
     """
-    checkpoints = parse_int("checkpoints", checkpoints, least=4)
+    checkpoints = parse_int("checkpoints", checkpoints, minimum=4)
 
     def bind_differentiable(*operands: jax.Array, **params: Any) -> State:
         if any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in operands):

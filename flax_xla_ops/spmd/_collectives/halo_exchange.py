@@ -53,7 +53,7 @@ def halo_exchange(
         ...     print(spmd.shard_to_full(spmd.halo_exchange(shards, "rows", 1), jax.P("rows")))
         [0 1 2 3 2 3 4 0]
     """
-    axes, widths = resolve_bound_axes(axis_name), parse_per_dim("width", width, 2, least=0)
+    axes, widths = resolve_bound_axes(axis_name), parse_per_dim("width", width, 2, minimum=0)
 
     def extend_leaf(leaf: jax.Array) -> jax.Array:
         (dim,) = canonicalize_axes(leaf, axis)

@@ -57,7 +57,7 @@ def receive_timeout(seconds: float) -> Iterator[None]:
 
 
 @takes_shards
-def post(x: jax.Array, name: str) -> None:
+def send(x: jax.Array, name: str) -> None:
     """Appends ``x`` to the mailbox ``name``. In per-shard code each device has its own."""
     if jax.sharding.get_abstract_mesh().manual_axes:
         _sent_per_shard.add(name)
@@ -66,7 +66,7 @@ def post(x: jax.Array, name: str) -> None:
     io_callback(partial(_put, name), None, _get_owner(), replicated, ordered=True)
 
 
-def fetch(name: str, expected: jax.ShapeDtypeStruct) -> jax.Array:
+def receive(name: str, expected: jax.ShapeDtypeStruct) -> jax.Array:
     """Removes and returns the oldest array in the mailbox ``name``, waiting if it is empty."""
     take, owner = partial(_take, name, expected, _timeout.value), _get_owner()
     if not isinstance(owner, jax.core.Tracer):

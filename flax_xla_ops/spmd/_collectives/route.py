@@ -9,7 +9,12 @@ import jax
 import numpy as np
 
 from flax_xla_ops._core.arguments import IntPairs, to_hashable
-from flax_xla_ops._core.manual_axes import axis_size, resolve_bound_axes, taken_axes, to_axis_tuple
+from flax_xla_ops._core.manual_axes import (
+    axis_size,
+    bound_mesh_axes,
+    resolve_bound_axes,
+    to_axis_tuple,
+)
 from flax_xla_ops._core.specs import check_mesh_axes
 from flax_xla_ops._core.types import AxisNames, PyTree
 from flax_xla_ops.spmd._collectives import mailbox
@@ -73,14 +78,14 @@ def send(x: PyTree, name: str) -> None:
     if active and (is_shards(x) or _is_per_shard()):
         active.sent.append(_transfer(x, active))
     else:
-        mailbox.post(x, name)
+        mailbox.send(x, name)
 
 
 def receive(name: str, expected: jax.ShapeDtypeStruct) -> PyTree:
     """Returns the oldest value sent as ``name``, from its route or else the host mailbox."""
     active = _find_route(name)
     if not active or not (active.sent or _is_per_shard()):
-        return mailbox.fetch(name, expected)
+        return mailbox.receive(name, expected)
     if not active.sent:
         raise ValueError(
             f"The receive of {name!r} has no sender. Call xla_send before it, on every device, "
@@ -96,7 +101,7 @@ def _find_route(name: str) -> _Route | None:
 
 def _is_per_shard() -> bool:
     mesh = jax.sharding.get_abstract_mesh()
-    return mesh.empty or bool(taken_axes(mesh))
+    return mesh.empty or bool(bound_mesh_axes(mesh))
 
 
 def _parse_pairs(pairs: Sequence[tuple[int, int]]) -> IntPairs:

@@ -1,9 +1,7 @@
 """Measures what a compiled function sends between devices, and the memory that it needs."""
 
 import inspect
-import os
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +9,10 @@ from typing import Any
 import jax
 
 from flax_xla_ops._core.flat_call import FlatCall
+from flax_xla_ops._core.source_paths import find_library_paths
 from flax_xla_ops._core.types import AnyMesh
 from flax_xla_ops.spmd._report import hlo
 from flax_xla_ops.spmd._report.formatting import format_html, format_text
-
-_LIBRARIES = ("flax_xla_ops", "flax", "jax", "keras", "optax")
 
 
 @dataclass(frozen=True)
@@ -149,7 +146,7 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     if isinstance(fn, jax.stages.Wrapped):
         compiled = fn.lower(*args, **kwargs).compile()
     else:
-        compiled = jax.jit(call.results).lower(call.arrays).compile()
+        compiled = jax.jit(call.collect_results).lower(call.arrays).compile()
     text, analysis = compiled.as_text(), compiled.memory_analysis()
     if text is None or analysis is None:
         raise RuntimeError(
@@ -157,7 +154,7 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             "Make the report on the CPU, with JAX_PLATFORMS=cpu and JAX_NUM_CPU_DEVICES."
         )
     instructions = hlo.find_collectives(
-        text, _find_mesh_shape(compiled, call.arrays), library_paths()
+        text, _find_mesh_shape(compiled, call.arrays), find_library_paths()
     )
     collectives = [_to_collective(instruction, fn) for instruction in instructions]
     memory = Memory(
@@ -167,12 +164,6 @@ def report(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         donated=analysis.alias_size_in_bytes,
     )
     return Report(sorted(collectives, key=lambda c: -c.total_bytes), memory)
-
-
-def library_paths() -> tuple[str, ...]:
-    """Returns the directories that a report skips when it looks for the user's source line."""
-    packages = (sys.modules.get(name) for name in _LIBRARIES)
-    return tuple(os.path.join(path, "") for p in packages for path in getattr(p, "__path__", ()))
 
 
 def _find_mesh_shape(

@@ -40,11 +40,11 @@ class ShardedDim:
         """Whether each device holds the full dimension, and no padding."""
         return self.local == self.full and not self.padding
 
-    def fits(self, x: jax.Array) -> bool:
+    def is_present_in(self, x: jax.Array) -> bool:
         """Returns whether ``x`` still has this dimension, judging by its shape."""
         return x.ndim == self.rank and x.shape[self.dim] == self.local
 
-    def dim_in(self, x: jax.Array) -> int | None:
+    def find_in(self, x: jax.Array) -> int | None:
         """Locates this dimension in ``x``, which may have been resized, flattened or vmapped."""
         if x.ndim == self.rank:
             return self.dim
@@ -54,9 +54,9 @@ class ShardedDim:
         # Spatial dimensions that were flattened into [batch, tokens, features].
         return 1 if x.ndim == 3 and 0 < self.dim < self.rank - 1 else None
 
-    def inner_dim_in(self, x: jax.Array) -> int | None:
+    def find_non_batch_in(self, x: jax.Array) -> int | None:
         """Returns ``dim_in(x)``, or ``None`` for a batch that ``vmap`` may have removed."""
-        return None if self.dim == 0 and x.ndim != self.rank else self.dim_in(x)
+        return None if self.dim == 0 and x.ndim != self.rank else self.find_in(x)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class ShardContext:
     halos: frozenset[Halo] = frozenset()
     flags: TraceFlags = field(default_factory=TraceFlags, compare=False, repr=False)
 
-    def ordered(self, axes: Collection[str]) -> tuple[str, ...]:
+    def sort_axes(self, axes: Collection[str]) -> tuple[str, ...]:
         """Returns ``axes`` in the mesh's order."""
         return tuple(axis for axis in self.mesh.axis_names if axis in axes)
 

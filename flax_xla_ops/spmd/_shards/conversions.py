@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh
 
-from flax_xla_ops._core.manual_axes import free_axes, to_axis_tuple, varying_axes
+from flax_xla_ops._core.manual_axes import to_axis_tuple, unbound_mesh_axes, varying_axes
 from flax_xla_ops._core.meshes import colocate, put_on_mesh, resolve_mesh
 from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._core.specs import (
@@ -151,11 +151,13 @@ def _resolve_manual_axes(
     """Returns the mesh axes that ``full_to_shard`` makes manual, leaving out those that are."""
     if axis_names is None:
         is_partial = any(entry is jax.P.UNCONSTRAINED for entry in spec)
-        return free_axes(mesh).intersection(spec_axes(spec) if is_partial else mesh.axis_names)
+        return unbound_mesh_axes(mesh).intersection(
+            spec_axes(spec) if is_partial else mesh.axis_names
+        )
     names = to_axis_tuple(axis_names) if isinstance(axis_names, str) else tuple(axis_names)
     if not mesh.empty:
         check_mesh_axes("axis_names", axis_names, names, mesh)
-    return free_axes(mesh).intersection(names)
+    return unbound_mesh_axes(mesh).intersection(names)
 
 
 def _check_can_split(x: Shards, spec: jax.P) -> None:
@@ -181,7 +183,7 @@ def _pad_and_split(
             last = lax.slice_in_dim(full, sharded.full - 1, sharded.full, axis=sharded.dim)
             filler = last if pad == "edge" else jnp.zeros_like(last)
             full = jnp.concatenate([full, *[filler] * sharded.padding], sharded.dim)
-    axes = context.ordered({*x.axes, *spec_axes(spec)})
+    axes = context.sort_axes({*x.axes, *spec_axes(spec)})
     split = safe_shard_map(
         partial(_restack, old_axes=x.axes, new_axes=axes),
         context,
@@ -199,13 +201,13 @@ def leaf_to_full(
     context = find_common_context([x]) if is_shards(x) else ShardContext(current, frozenset())
     check_spec("spec", spec, np.shape(x), context.mesh)
     if not context.mesh.empty:
-        spec = filter_spec(spec, free_axes(context.mesh))
+        spec = filter_spec(spec, unbound_mesh_axes(context.mesh))
     joined = () if context.mesh.empty else spec_axes(spec)
     shards = x if is_shards(x) else Shards(x, (), context)
     shape = _resolve_full_shape(shards, spec, full_shape)
     if unreduced := [axis for axis in shards.axes if axis not in (*joined, *keep)]:
         raise ValueError(
-            f"spec is {spec}, but the value still differs along mesh axis "
+            f"spec is {spec}, but the value still varies over mesh axis "
             f"{' and '.join(map(repr, unreduced))}. Reduce it with spmd.all_reduce, or name the "
             "axis in the spec to join the parts."
         )
@@ -279,4 +281,4 @@ def _unshard_dim(x: jax.Array, dim: int) -> jax.Array:
     """Replicates ``dim`` over Explicit axes, which cannot split a dimension of uneven size."""
     sharding = jax.typeof(x).sharding
     spec = jax.P(*(None if d == dim else entry for d, entry in enumerate(sharding.spec)))
-    return reshard_explicit(x, spec, ShardContext(sharding.mesh, free_axes(sharding.mesh)))
+    return reshard_explicit(x, spec, ShardContext(sharding.mesh, unbound_mesh_axes(sharding.mesh)))

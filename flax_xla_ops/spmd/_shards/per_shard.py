@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flax_xla_ops._core.manual_axes import free_axes, to_axis_tuple
+from flax_xla_ops._core.manual_axes import to_axis_tuple, unbound_mesh_axes
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import check_mesh_axes
 from flax_xla_ops._core.types import AxisNames, Function
@@ -84,13 +84,13 @@ def make_shard_context(
         context = find_common_context(values)
     else:
         mesh = resolve_mesh(*(x for x in values if isinstance(x, jax.Array)))
-        context = ShardContext(mesh, free_axes(mesh) if axis_names is None else frozenset())
+        context = ShardContext(mesh, unbound_mesh_axes(mesh) if axis_names is None else frozenset())
     if context.mesh.empty:
         return context
     if axis_names is not None:
         names = (axis_names,) if isinstance(axis_names, str) else tuple(axis_names)
         check_mesh_axes("axis_names", axis_names, names, context.mesh)
-        manual = context.manual | free_axes(context.mesh).intersection(names)
+        manual = context.manual | unbound_mesh_axes(context.mesh).intersection(names)
         context = replace(context, manual=manual)
     if batch_axes is not None:
         check_mesh_axes("batch_axes", batch_axes, to_axis_tuple(batch_axes), context.mesh)

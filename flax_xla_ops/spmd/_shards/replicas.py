@@ -7,9 +7,9 @@ from jax import lax
 from flax_xla_ops._core.manual_axes import (
     axis_index,
     axis_size,
+    bound_mesh_axes,
     is_bound,
     resolve_bound_axes,
-    taken_axes,
     to_axis_tuple,
 )
 from flax_xla_ops._core.types import AxisNames, BoundAxes, PyTree, Shape
@@ -35,8 +35,8 @@ def replica_id(axis_name: AxisNames | None = None) -> PyTree:
          [2 3]]
     """
     mesh = jax.sharding.get_abstract_mesh()
-    names = taken_axes(mesh) if axis_name is None else to_axis_tuple(axis_name)
-    if not mesh.empty and not taken_axes(mesh) and not any(map(is_bound, names)):
+    names = bound_mesh_axes(mesh) if axis_name is None else to_axis_tuple(axis_name)
+    if not mesh.empty and not bound_mesh_axes(mesh) and not any(map(is_bound, names)):
         return per_shard(replica_id)(axis_name)
     return axis_index(resolve_bound_axes(names if axis_name is None else axis_name))
 

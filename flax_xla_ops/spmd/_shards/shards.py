@@ -78,7 +78,7 @@ class Shards(metaclass=_AdviceInRepr):
     Examples:
         >>> with jax.set_mesh(spmd.make_mesh(data=4)):
         ...     2 * spmd.full_to_shard(jnp.ones((8, 3)), jax.P("data"))
-        Shards(float32[2, 3] on each device, differing along ('data',))
+        Shards(float32[2, 3] on each device, varying over ('data',))
     """
 
     def __init__(self, stacked: PyTree, axes: tuple[str, ...], context: ShardContext) -> None:
@@ -123,7 +123,7 @@ class Shards(metaclass=_AdviceInRepr):
     def __repr__(self) -> str:
         if not hasattr(self.stacked, "shape"):
             return f"Shards({self.stacked!r})"
-        varying = f", differing along {self.axes}" if self.axes else ""
+        varying = f", varying over {self.axes}" if self.axes else ""
         return f"Shards({self.dtype}{list(self.shape)} on each device{varying})"
 
     def __len__(self) -> int:
@@ -236,7 +236,7 @@ def run_on_shards(
         with use_shard_context(inner := _nest_in_current_context(context)):
             results, treedef = jax.tree.flatten(function(values))
         arrays = {i: jnp.asarray(y) for i, y in enumerate(results) if _is_array_like(y)}
-        axes = {i: context.ordered(context.manual & varying_axes(y)) for i, y in arrays.items()}
+        axes = {i: context.sort_axes(context.manual & varying_axes(y)) for i, y in arrays.items()}
         out_specs.extend(stacked_spec(y.ndim, axes[i]) for i, y in arrays.items())
 
         def build_output(stacks: list[jax.Array]) -> PyTree:
@@ -281,8 +281,10 @@ def _prune_context(context: ShardContext, axes: Collection[str], y: jax.Array) -
     The context is static data of ``Shards``, and a loop's carry must keep its pytree structure.
     """
     relevant = [d for d in context.sharded_dims if d.is_unsharded or set(d.axes) & set(axes)]
-    matched_axes = {d.axes for d in relevant if d.fits(y)}
-    kept = tuple(d for d in relevant if d.fits(y) or d.padding or d.axes not in matched_axes)
-    sizes = {y.shape[dim] for d in kept if (dim := d.dim_in(y)) is not None}
+    matched_axes = {d.axes for d in relevant if d.is_present_in(y)}
+    kept = tuple(
+        d for d in relevant if d.is_present_in(y) or d.padding or d.axes not in matched_axes
+    )
+    sizes = {y.shape[dim] for d in kept if (dim := d.find_in(y)) is not None}
     halos = frozenset(halo for halo in context.halos if halo.rows in sizes)
     return ShardContext(context.mesh, context.manual, kept, halos=halos)

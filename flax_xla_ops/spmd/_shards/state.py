@@ -41,7 +41,7 @@ def join_state(name: str, value: PyTree, spec: jax.P | None) -> PyTree:
         manual_spec = filter_spec(spec or jax.P(), x.context.manual)
         if unreduced := [axis for axis in x.axes if axis not in spec_axes(manual_spec)]:
             raise ValueError(
-                f"Per-shard code gave {name} a value that differs along mesh axes {unreduced}, "
+                f"Per-shard code gave {name} a value that varies over mesh axes {unreduced}, "
                 "but it is one array for all devices. Give it a spec, or reduce it with "
                 "spmd.all_reduce. Our BatchNorm does so; stock Flax's does not."
             )

@@ -140,7 +140,7 @@ def named_items(name: str, values: Sequence[Item]) -> dict[str, Item]:
 
 
 def constant(
-    name: str, value: object, shape: Sequence[int | None], least: int | None = None
+    name: str, value: object, shape: Sequence[int | None], minimum: int | None = None
 ) -> Any:
     """Returns integers that are known while tracing, as tuples nested to the depth of ``shape``.
 
@@ -158,10 +158,10 @@ def constant(
         expected in (size, None) for size, expected in zip(given.shape, shape, strict=True)
     )
     items = [x.item() if isinstance(x, np.generic | jax.Array) else x for x in given.flat]
-    if not has_shape or not all(_is_integer(x, least) for x in items):
+    if not has_shape or not all(_is_integer(x, minimum) for x in items):
         sizes = " by ".join(str(size) for size in shape if size is not None)
         expected = f"a list of {sizes} integers".replace("  ", " ") if shape else "an integer"
-        bound = "" if least is None else f" of at least {least}"
+        bound = "" if minimum is None else f" of at least {minimum}"
         raise ValueError(f"{name} is {value!r}. Pass {expected}{bound}.")
     return _to_tuples(np.array(items, object).reshape(given.shape).tolist())
 
@@ -174,16 +174,16 @@ def optional_ints(name: str, value: StaticInts | None) -> tuple[int, ...]:
 def dilations(name: str, value: StaticInts | None, rank: int) -> tuple[int, ...]:
     """Returns ``rank`` positive integers. An empty list stands for ones."""
     given = optional_ints(name, value)
-    return constant(name, given, [rank], least=1) if given else (1,) * rank
+    return constant(name, given, [rank], minimum=1) if given else (1,) * rank
 
 
 def dimension(name: str, value: StaticInt, rank: int, *, allow_negative: bool = False) -> int:
     """Returns the non-negative index of one dimension of an array of ``rank``."""
-    dim, least = constant(name, value, []), -rank if allow_negative else 0
-    if not least <= dim < rank:
+    dim, minimum = constant(name, value, []), -rank if allow_negative else 0
+    if not minimum <= dim < rank:
         raise ValueError(
             f"{name} is {dim}, but the array has rank {rank}. "
-            f"Pass a dimension of at least {least} and below {rank}."
+            f"Pass a dimension of at least {minimum} and below {rank}."
         )
     return dim % rank
 
@@ -227,9 +227,9 @@ def _has_jax_array(value: object) -> bool:
     return any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
 
 
-def _is_integer(x: Any, least: int | None) -> bool:
+def _is_integer(x: Any, minimum: int | None) -> bool:
     if type(x) is int:
-        return least is None or x >= least
+        return minimum is None or x >= minimum
     return jax.export.is_symbolic_dim(x)
 
 

@@ -10,10 +10,7 @@ import pytest
 from jax import P, lax
 
 from flax_xla_ops import nnx, spmd
-from flax_xla_ops.spmd import (
-    Report,
-    report,
-)
+from flax_xla_ops.spmd import Report, report
 from flax_xla_ops.spmd._report.report import Memory
 from tests.helpers import mesh_of, normal, traffic
 from tests.spmd.helpers import (

@@ -120,7 +120,7 @@ def test_an_input_that_was_never_split_is_not_repeated():
 
 
 MISTAKES = {
-    "still differs along mesh axis 'e'": lambda x: shard_to_full(
+    "still varies over mesh axis 'e'": lambda x: shard_to_full(
         full_to_shard(x, P("d", "e")) @ full_to_shard(x, P("e")), P("d")
     ),
     "mesh has no axis 'z'": lambda x: full_to_shard(x, P("z")),

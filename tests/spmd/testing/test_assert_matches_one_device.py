@@ -10,11 +10,7 @@ import pytest
 from jax import P, lax
 
 from flax_xla_ops import nnx
-from flax_xla_ops.spmd import (
-    assert_matches_one_device,
-    full_to_shard,
-    report,
-)
+from flax_xla_ops.spmd import assert_matches_one_device, full_to_shard, report
 from tests.helpers import mesh_of, normal
 from tests.meshes import each_kind
 from tests.spmd.helpers import (

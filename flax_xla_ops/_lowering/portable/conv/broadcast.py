@@ -26,8 +26,8 @@ _VECTOR_LANES = 8
 
 
 def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    tiling = HaloTiling.of(problem.window_dims)
-    x = _split_groups(materialize(tiling.inputs(x)), problem)
+    tiling = HaloTiling.plan(problem.window_dims)
+    x = _split_groups(materialize(tiling.tile_input(x)), problem)
 
     def apply(subkernel: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
         rank = len(window_dims)
@@ -45,7 +45,9 @@ def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
         )
         return interleave_phases(_unpad_from_vectors(y, problem), phases)
 
-    return tiling.restore(map_phases(apply, w, tiling.window_dims, problem.pixel_type(x.shape[:1])))
+    return tiling.untile_output(
+        map_phases(apply, w, tiling.window_dims, problem.pixel_type(x.shape[:1]))
+    )
 
 
 def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
@@ -53,11 +55,13 @@ def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> ja
         [window_dim.out for window_dim in problem.window_dims], _count_terms_per_pass(problem)
     )
     pairs = zip(problem.window_dims, block, strict=True)
-    tiling = HaloTiling.of(tuple(replace(a, out=ceil_div(a.out, size) * size) for a, size in pairs))
+    tiling = HaloTiling.plan(
+        tuple(replace(a, out=ceil_div(a.out, size) * size) for a, size in pairs)
+    )
     (x, g), dims = recompute_after(x, g), range(1, 1 + len(block))
     for dim, window_dim in zip(dims, tiling.window_dims, strict=True):
         g = pad_or_crop(g, dim, range(window_dim.out))
-    x = _split_groups(materialize(tiling.inputs(x)), problem)[..., None]
+    x = _split_groups(materialize(tiling.tile_input(x)), problem)[..., None]
     g = materialize(_pad_to_vectors(g, problem))[..., None, :]
     swapped_dims = tuple(window_dim.swap_outputs_and_taps() for window_dim in tiling.window_dims)
 

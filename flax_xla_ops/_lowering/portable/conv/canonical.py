@@ -121,7 +121,7 @@ class LaxConv:
     def _make_window_dim(self, d: int, size: int, window: int) -> WindowDim:
         steps = (self.window_strides[d], self.rhs_dilation[d], self.lhs_dilation[d])
         low, high = map(int, self.padding[d])
-        return WindowDim.padded(size, window, (low, high), *map(int, steps))
+        return WindowDim.from_padding(size, window, (low, high), *map(int, steps))
 
     def _is_kernel_gradient(self, window_dims: Sequence[WindowDim]) -> bool:
         """Guesses from the geometry. A wrong guess gives the same values, only more slowly."""

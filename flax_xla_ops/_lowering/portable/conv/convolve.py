@@ -8,7 +8,7 @@ from jax import lax
 
 from flax_xla_ops._lowering.partitioning import AutoPartitioning
 from flax_xla_ops._lowering.portable.conv.canonical import LaxConv
-from flax_xla_ops._lowering.portable.conv.planner import Plan, plan
+from flax_xla_ops._lowering.portable.conv.planner import Plan, plan_conv
 from flax_xla_ops._lowering.portable.conv.problem import Problem
 from flax_xla_ops._lowering.portable.conv.simplify import simplify_before
 
@@ -19,7 +19,7 @@ def convolve(
     *,
     partitioning: AutoPartitioning,
     mapped: bool = False,
-    planner: Callable[[Problem], Plan] = plan,
+    planner: Callable[[Problem], Plan] = plan_conv,
     **params: Any,
 ) -> jax.Array:
     """Computes ``lax.conv_general_dilated_p`` by the method that ``planner`` picks."""

@@ -13,7 +13,7 @@ from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import recompute_after, schedule_after
 from flax_xla_ops._lowering.portable.unrolling import map_range
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling
-from flax_xla_ops._lowering.portable.windows.taps import strided_slice, tap
+from flax_xla_ops._lowering.portable.windows.taps import read_tap, strided_slice
 
 
 def loop_over_chunks(inner: Method, size: int) -> Method:
@@ -139,10 +139,11 @@ def fold_depth(inner: Method) -> Method:
 
     def stack_planes(x: jax.Array, problem: Problem) -> jax.Array:
         unchanged = (WindowDim(a.size, 1, a.size) for a in problem.window_dims[1:])
-        tiling = HaloTiling.of((problem.window_dims[0], *unchanged))
-        tiled = tiling.inputs(x)
+        tiling = HaloTiling.plan((problem.window_dims[0], *unchanged))
+        tiled = tiling.tile_input(x)
         taps = [
-            tap(tiled, index, tiling.window_dims) for index in range(problem.window_dims[0].window)
+            read_tap(tiled, index, tiling.window_dims)
+            for index in range(problem.window_dims[0].window)
         ]
         return lax.collapse(jnp.concatenate(taps, -1), 0, 2)
 

@@ -15,11 +15,11 @@ from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import materialize, recompute_after
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling
 from flax_xla_ops._lowering.portable.windows.phases import Phases, interleave_phases, map_phases
-from flax_xla_ops._lowering.portable.windows.taps import extract_patches, tap
+from flax_xla_ops._lowering.portable.windows.taps import extract_patches, read_tap
 
 
 def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    tiling = HaloTiling.of(problem.window_dims, problem.partitioning)
+    tiling = HaloTiling.plan(problem.window_dims, problem.partitioning)
     x = _tile_input(x, tiling, problem)
     rank, grouped = len(tiling.window_dims), int(problem.groups > 1)
 
@@ -34,13 +34,13 @@ def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
         return interleave_phases(y, phases)
 
     pixel = problem.pixel_type(x.shape[grouped : -1 - rank])
-    return tiling.restore(map_phases(apply, w, tiling.window_dims, pixel))
+    return tiling.untile_output(map_phases(apply, w, tiling.window_dims, pixel))
 
 
 def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
-    tiling = HaloTiling.of(problem.window_dims, problem.partitioning)
+    tiling = HaloTiling.plan(problem.window_dims, problem.partitioning)
     grouped = int(problem.groups > 1)
-    g = _move_groups_first(tiling.outputs(g), problem)
+    g = _move_groups_first(tiling.tile_output(g), problem)
     end = g.ndim - 1
     if not problem.on_a_mesh:  # XLA would transpose both operands to merge these itself
         g = lax.collapse(g, grouped, end)
@@ -59,14 +59,14 @@ def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> ja
 
 
 def _tile_input(x: jax.Array, tiling: HaloTiling, problem: Problem) -> jax.Array:
-    x = _move_groups_first(tiling.inputs(x), problem)
+    x = _move_groups_first(tiling.tile_input(x), problem)
     return x if problem.taps == 1 else materialize(x)
 
 
 def _extract_windows(x: jax.Array, window_dims: WindowDims) -> jax.Array:
     if tap_count(window_dims) > 1:
         return extract_patches(x, window_dims)
-    return jnp.expand_dims(tap(x, 0, window_dims), range(-1 - len(window_dims), -1))
+    return jnp.expand_dims(read_tap(x, 0, window_dims), range(-1 - len(window_dims), -1))
 
 
 def _move_groups_first(x: jax.Array, problem: Problem) -> jax.Array:

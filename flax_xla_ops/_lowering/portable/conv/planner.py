@@ -46,7 +46,7 @@ _NO_OVERLAP = Plan(MATRIX_PRODUCT, "the windows do not overlap")
 _DILATED_INPUT_REASON = "XLA would multiply by the holes in the input"
 
 
-def plan(problem: Problem) -> Plan:
+def plan_conv(problem: Problem) -> Plan:
     """Returns the plan from the first rule that applies."""
     if problem.groups > 1:
         return _plan_grouped(problem)
@@ -99,7 +99,7 @@ def _plan_merged_groups(
     if count == 1 or (problem.groups_are_examples and not problem.kernel_gradient):
         return plan_rest(problem)
     wider = decompose.merged_groups_problem(problem, count)
-    inner = plan_rest(wider) if wider.groups > 1 else plan(wider)
+    inner = plan_rest(wider) if wider.groups > 1 else plan_conv(wider)
     return Plan(decompose.merge_groups(inner.method, count), inner.reason)
 
 
@@ -110,7 +110,7 @@ def _plan_wide_groups(problem: Problem) -> Plan:
 
 
 def _plan_group_loop(problem: Problem) -> Plan:
-    inner = plan(decompose.single_group_problem(problem))
+    inner = plan_conv(decompose.single_group_problem(problem))
     return Plan(decompose.loop_over_groups(inner.method), inner.reason)
 
 
@@ -128,7 +128,7 @@ def _plan_dense(problem: Problem) -> Plan:
     if len(problem.window_dims) > 2:
         if problem.input_is_dilated:
             return Plan(_chunk_if_useful(MATRIX_PRODUCT, problem), _DILATED_INPUT_REASON)
-        inner = plan(decompose.single_plane_problem(problem))
+        inner = plan_conv(decompose.single_plane_problem(problem))
         return Plan(decompose.fold_depth(inner.method), inner.reason)
     if _is_thin(problem) and (broadcast_plan := _plan_broadcast(problem)):
         return broadcast_plan

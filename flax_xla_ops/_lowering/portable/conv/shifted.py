@@ -22,8 +22,8 @@ _CHEAP_TO_REPEAT = 9
 
 
 def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    tiling = HaloTiling.of(problem.window_dims, problem.partitioning)
-    x, w = materialize(tiling.inputs(x.astype(problem.dtype))), w.astype(problem.dtype)
+    tiling = HaloTiling.plan(problem.window_dims, problem.partitioning)
+    x, w = materialize(tiling.tile_input(x.astype(problem.dtype))), w.astype(problem.dtype)
 
     def convolve_input(index: Any) -> jax.Array:
         kernel = lax.dynamic_index_in_dim(w, index, w.ndim - 2, keepdims=False)
@@ -34,18 +34,18 @@ def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     if problem.inputs == 1:
         # Left alone, XLA repeats the whole sum in each reader and keeps its padded input.
         y = convolve_input(0)
-        return tiling.restore(materialize(y) if problem.taps > _CHEAP_TO_REPEAT else y)
+        return tiling.untile_output(materialize(y) if problem.taps > _CHEAP_TO_REPEAT else y)
     zero = jnp.zeros_like(jax.eval_shape(lambda: convolve_input(0)))
-    return tiling.restore(
+    return tiling.untile_output(
         lax.fori_loop(0, problem.inputs, lambda i, y: y + convolve_input(i), zero)
     )
 
 
 def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     """Computes one kernel row at a time: a fused sum along each image row, then a reduction."""
-    tiling = HaloTiling.of(problem.window_dims, problem.partitioning)
-    x, g = recompute_after(tiling.all_gather(x), tiling.outputs(g))
-    x, g = materialize(tiling.inputs(x.astype(problem.dtype))), g.astype(problem.dtype)
+    tiling = HaloTiling.plan(problem.window_dims, problem.partitioning)
+    x, g = recompute_after(tiling.all_gather(x), tiling.tile_output(g))
+    x, g = materialize(tiling.tile_input(x.astype(problem.dtype))), g.astype(problem.dtype)
     *others, last = tiling.window_dims
     leading, dims = tuple(others), spatial_dims(x, tiling.window_dims)
 

@@ -86,8 +86,8 @@ class Tiling:
         self, x: jax.Array, windows: Sequence[WindowDim], matrix: np.ndarray
     ) -> jax.Array:
         """Returns the transformed tiles, as ``[points, groups, tiles, channels]``."""
-        tiling, groups = HaloTiling.of(tuple(windows)), self.problem.groups
-        x = materialize(tiling.inputs(x))
+        tiling, groups = HaloTiling.plan(tuple(windows)), self.problem.groups
+        x = materialize(tiling.tile_input(x))
         _, tile_steps, tap_steps = flat_steps(tiling.window_dims)
         layout = [
             *(

@@ -40,7 +40,7 @@ class HaloTiling:
     gathered_dims: tuple[int, ...]
 
     @classmethod
-    def of(
+    def plan(
         cls, window_dims: WindowDims, partitioning: AutoPartitioning = UNPARTITIONED
     ) -> "HaloTiling":
         """Chooses the bands for this geometry and mesh."""
@@ -64,12 +64,12 @@ class HaloTiling:
         return tuple(band.over_inputs(band.input_range()) for band in self.band_dims)
 
     def all_gather(self, x: jax.Array) -> jax.Array:
-        """Makes ``gathered_dims`` unsharded. This is the first step of ``inputs``."""
+        """Makes ``gathered_dims`` unsharded. This is the first step of ``tile_input``."""
         for d in self.gathered_dims:
             x = constrain_unsharded(x, spatial_dims(x, self.full_dims)[d])
         return x
 
-    def inputs(self, x: jax.Array, fill: ArrayLike = 0) -> jax.Array:
+    def tile_input(self, x: jax.Array, fill: ArrayLike = 0) -> jax.Array:
         """Tiles an input: splits it into bands with halos, and pads it with ``fill``."""
         fill = jnp.asarray(fill, x.dtype)
         x, first = self.all_gather(x), spatial_dims(x, self.full_dims).start
@@ -82,7 +82,7 @@ class HaloTiling:
                 x = pad_or_crop(x, dim, self.band_dims[d].input_range(), fill)
         return x
 
-    def outputs(self, y: jax.Array) -> jax.Array:
+    def tile_output(self, y: jax.Array) -> jax.Array:
         """Tiles an array shaped like the output, such as a cotangent. It gets no halos."""
         first = spatial_dims(y, self.full_dims).start
         for position, (d, count) in enumerate(self._split_dims, first):
@@ -90,8 +90,8 @@ class HaloTiling:
             y = jnp.moveaxis(y, position + d, position)
         return y
 
-    def restore(self, y: jax.Array) -> jax.Array:
-        """Merges the bands of a tiled output, and crops it. It undoes ``outputs``."""
+    def untile_output(self, y: jax.Array) -> jax.Array:
+        """Merges the bands of a tiled output, and crops it. It undoes ``tile_output``."""
         for d, _ in reversed(self._split_dims):
             position = spatial_dims(y, self.full_dims).start - 1
             y = jnp.moveaxis(y, position, position + d)

@@ -19,7 +19,7 @@ from flax_xla_ops._core.shapes import Index, ceil_div
 from flax_xla_ops._core.windows import WindowDim, WindowDims, spatial_dims
 from flax_xla_ops._lowering.portable.fusion import materialize
 from flax_xla_ops._lowering.portable.unrolling import fused_sum
-from flax_xla_ops._lowering.portable.windows.taps import strided_slice, tap
+from flax_xla_ops._lowering.portable.windows.taps import read_tap, strided_slice
 
 Phases: TypeAlias = tuple[int, ...]
 """The number of phases that are computed together along each spatial dimension."""
@@ -51,7 +51,7 @@ def sum_over_taps(
     Args:
         term: Takes the kernel's weight at one tap, then what each of ``tiled`` holds there.
         kernel: ``[*window, channels or 1]``.
-        tiled: Arrays of one shape, from ``HaloTiling.inputs``.
+        tiled: Arrays of one shape, from ``HaloTiling.tile_input``.
         window_dims: The geometry over them.
 
     Returns:
@@ -71,7 +71,7 @@ def sum_over_taps(
         def compute_term(index: Index) -> jax.Array:
             weight = lax.squeeze(strided_slice(weights, [0], [(index, 1, 1)]), [0])
             weight = lax.broadcast_in_dim(weight, shape, [*phase_dims, last])
-            values = (tap(x, index, window_dims) for x in tiled)
+            values = (read_tap(x, index, window_dims) for x in tiled)
             return term(weight, *(lax.broadcast_in_dim(x, shape, input_dims) for x in values))
 
         return fused_sum(compute_term, len(weights))

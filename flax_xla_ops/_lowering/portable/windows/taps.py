@@ -16,7 +16,7 @@ Slice: TypeAlias = tuple[Index, int, int]
 """``(start, count, step)`` along one dimension. The start may be traced."""
 
 
-def tap(x: jax.Array, index: Index, window_dims: WindowDims) -> jax.Array:
+def read_tap(x: jax.Array, index: Index, window_dims: WindowDims) -> jax.Array:
     """Returns what every output reads at tap ``index``, as ``[*batch, *out, channels]``."""
     return strided_slice(x, spatial_dims(x, window_dims), tap_slices(index, window_dims))
 

@@ -65,7 +65,7 @@ def run_worker(process, port, out):
 def test_two_processes_match_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    command = [sys.executable, "-m", "tests.training.test_processes"]
+    command = [sys.executable, "-m", "tests.spmd.test_processes"]
     root = Path(__file__).parents[2]
     workers = [subprocess.Popen([*command, i, port, tmp_path], cwd=root) for i in "01"]
     try:
