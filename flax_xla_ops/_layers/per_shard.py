@@ -1,9 +1,10 @@
 """Logic of the ``PerShard`` layers: reading ``param_specs``, and rejecting unsafe stock layers."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 from flax_xla_ops._core.manual_axes import axis_size, to_axis_tuple
 from flax_xla_ops._core.specs import check_is_spec
@@ -43,13 +44,13 @@ def get_sharded_axes() -> tuple[str, ...]:
     return tuple(axis for axis in axes if axis_size((axis,)) > 1)
 
 
-def is_stock_batch_norm_wrong(axis: int, axis_name: Hashable | None) -> bool:
+def is_stock_batch_norm_wrong(axis: int | Sequence[int], axis_name: Hashable | None) -> bool:
     """Returns whether a stock ``BatchNorm`` with these options would miss rows or count padding."""
     if (context := get_shard_context()) is None:
         return False
     batch_axes = context.batch_axes
     if batch_axes is None:
-        batch_dims = [d for d in context.sharded_dims if d.dim != axis % d.rank]
+        batch_dims = [d for d in context.sharded_dims if d.dim not in np.ravel(axis) % d.rank]
         batch_axes = tuple(name for d in batch_dims for name in d.axes)
     missed = set(batch_axes).intersection(get_sharded_axes()).difference(to_axis_tuple(axis_name))
     return bool(missed) or any(d.padding for d in context.sharded_dims)

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY
 
 import jax
 from flax import linen
+from flax.core import unfreeze
 
 from flax_xla_ops import spmd
 from flax_xla_ops._core.types import AxisNames, PyTree
@@ -79,7 +80,7 @@ class FullToShard(linen.Module):
 
     def __call__(self, x: PyTree) -> PyTree:
         """Returns ``Shards`` for each array in ``x``."""
-        return spmd.full_to_shard(x, self.spec, pad=self.pad, axis_names=self.axis_names)
+        return spmd.full_to_shard(x, unfreeze(self.spec), pad=self.pad, axis_names=self.axis_names)
 
 
 class ShardToFull(linen.Module):
@@ -105,4 +106,4 @@ class ShardToFull(linen.Module):
         ``full_shape`` is the result's shape, or a pytree of shapes. It is needed only if a padded
         dimension has changed its size.
         """
-        return spmd.shard_to_full(x, self.spec, full_shape)
+        return spmd.shard_to_full(x, unfreeze(self.spec), full_shape)

@@ -147,10 +147,16 @@ def test_embed_replica_id_and_several_arguments():
     "layer",
     [
         lambda: flax.nnx.BatchNorm(2, axis_name="d", rngs=nnx.Rngs(0)),
+        lambda: flax.nnx.BatchNorm(2, axis=(-1,), axis_name="d", rngs=nnx.Rngs(0)),
         lambda: flax.nnx.BatchNorm(2, use_running_average=True, rngs=nnx.Rngs(0)),
         lambda: flax.nnx.Dropout(0.5, deterministic=True, rngs=nnx.Rngs(0)),
     ],
-    ids=["BatchNorm with axis_name", "BatchNorm in inference", "deterministic Dropout"],
+    ids=[
+        "BatchNorm with axis_name",
+        "BatchNorm with a tuple of axes",
+        "BatchNorm in inference",
+        "deterministic Dropout",
+    ],
 )
 def test_safe_stock_layers_are_accepted(layer):
     plain = layer()

@@ -83,7 +83,10 @@ def _batch(
     forward: LinearFunction,
     backward: LinearFunction,
     num_residuals: int,
-) -> tuple[list[jax.Array], list[int]]:
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(dim is None for dim in dims):
+        results = linear_map(forward, backward, operands[:num_residuals], operands[num_residuals:])
+        return results, [None] * len(results)
     pairs = list(zip(operands, dims, strict=True))
     residuals = [
         x if dim is None else move_batch_first(x, dim, axis) for x, dim in pairs[:num_residuals]

@@ -21,11 +21,7 @@ def call_with_every_kind_of_value(call, x):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_matches_a_direct_call(name, request):
-    if name == "hessian":
-        reason = "linear_map cannot be batched when vmap maps none of its operands"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=ValueError, strict=True))
-
+def test_matches_a_direct_call(name):
     def run(call):
         return jax.jit(TRANSFORMATIONS[name](lambda x: call_with_every_kind_of_value(call, x)))
 
