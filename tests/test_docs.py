@@ -41,3 +41,14 @@ def test_page(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
     assert blocks
     exec("\n".join(blocks), {"__name__": "__main__"})
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    folders = ("flax_xla_ops", "models", "training", "tests")
+    paths = [
+        path.as_posix() + "/" * path.is_dir() for f in folders for path in ROOT.glob(f"{f}/**/*")
+    ]
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", text)) - {"tests/"}
+    assert named
+    assert {name for name in named if not any(p.endswith(f"/{name}") for p in paths)} == set()
