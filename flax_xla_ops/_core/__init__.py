@@ -5,5 +5,6 @@
 - Sharding: ``specs`` (``PartitionSpec``), ``meshes`` (Auto and Explicit axes), ``manual_axes``
   (inside ``shard_map``) and ``microbatches``.
 - Static values: ``arguments`` (validation), ``shapes``, ``windows`` and ``dtypes``.
+- Upgrades: ``compat`` (version tests, and undocumented details of JAX, Flax and Keras).
 - Python helpers: ``pytrees``, ``flat_call``, ``signatures``, ``types`` and ``allocator``.
 """

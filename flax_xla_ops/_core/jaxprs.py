@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, subjaxprs
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.types import Aval, PyTree
 
 Rule: TypeAlias = Callable[[JaxprEqn], JaxprEqn | None]
@@ -77,9 +78,7 @@ def call_replacing_primitive(
 
     Only the top level of ``f`` changes: nested jaxprs, such as an inner ``jit``, keep ``stock``.
     """
-    stand_in = Primitive(stock.name)
-    stand_in.multiple_results = stock.multiple_results
-    stand_in.bind = replacement  # type: ignore[method-assign]
+    stand_in = compat.make_stand_in(stock, replacement)
 
     def replace_primitive(jaxpr: Jaxpr) -> Jaxpr:
         eqns = [
@@ -106,7 +105,7 @@ def _call_transformed(
 ) -> PyTree:
     """Traces ``f``, and evaluates ``transform`` of its jaxpr on ``args``."""
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
-    results = jax.core.eval_jaxpr(transform(traced.jaxpr), traced.consts, *jax.tree.leaves(args))
+    results = compat.eval_jaxpr(transform(traced.jaxpr), traced.consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 

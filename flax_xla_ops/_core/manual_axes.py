@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.specs import check_mesh_axes
 from flax_xla_ops._core.types import Aval, AxisNames, BoundAxes
 
@@ -27,7 +28,7 @@ def is_bound(name: Hashable) -> bool:
     """Returns whether an enclosing ``shard_map`` or ``vmap`` has bound the axis ``name``."""
     try:
         lax.axis_size(name)
-    except NameError:
+    except compat.UnboundAxisError:
         return False
     return True
 
@@ -86,7 +87,7 @@ def axis_index(axes: BoundAxes) -> jax.Array:
 def varying_axes(*values: ArrayLike | Aval) -> frozenset[str]:
     """Returns the manual axes over which any of these arrays or avals varies."""
     avals = (x if isinstance(x, Aval) else jax.typeof(x) for x in values)
-    return frozenset[str]().union(*(aval.manual_axis_type.varying for aval in avals))
+    return frozenset[str]().union(*map(compat.get_varying_axes, avals))
 
 
 def tracks_vma(axes: BoundAxes) -> bool:

@@ -12,6 +12,7 @@ import jax
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.specs import count_shards
 from flax_xla_ops._core.types import PyTree
 
@@ -89,7 +90,7 @@ def put_on_mesh(x: Any) -> Any:
     ``jit`` would refuse such an array. Anything else is returned unchanged.
     """
     if _is_concrete(x) and x.committed and not _has_mesh(x):
-        with jax.core.eval_context():
+        with compat.eval_context():
             return x if jax.sharding.get_mesh().empty else jax.device_put(x, jax.P())
     return x
 

@@ -15,11 +15,6 @@ def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def is_variable(x: object) -> bool:
-    """Returns whether ``x`` is an ``nnx.Variable``, without importing Flax."""
-    return hasattr(type(x), "set_raw_value")
-
-
 def has_same_leaves(a: PyTree, b: PyTree) -> bool:
     """Returns whether two pytrees hold the very same objects, in the same order."""
     return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, Primitive, primitives
-from jax.interpreters import partial_eval
+from jax.extend.core import Jaxpr, Primitive
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.jaxprs import get_avals
 from flax_xla_ops._core.manual_axes import match_vma, varying_axes
 from flax_xla_ops._core.types import Aval, PyTree
@@ -70,7 +70,7 @@ class ScalarFunction:
         def apply(where: jax.Array | None, *scalars: jax.Array) -> list[jax.Array]:
             closed_over = [_mask_gradient(jnp.asarray(x), where) for x in self.closed_over]
             arguments = [_mask_gradient(x, where) for x in scalars]
-            results = jax.core.eval_jaxpr(self.jaxpr, closed_over, *arguments)
+            results = compat.eval_jaxpr(self.jaxpr, closed_over, *arguments)
             return [
                 _mask_gradient(y, where) for y in self.match_vma(list(map(jnp.asarray, results)))
             ]
@@ -96,7 +96,7 @@ class ScalarFunction:
     @property
     def used_arguments(self) -> list[bool]:
         """For each argument, whether any result depends on it."""
-        return partial_eval.dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars))[1]
+        return compat.dce_jaxpr(self.jaxpr, [True] * len(self.jaxpr.outvars))[1]
 
     @property
     def primitive(self) -> Primitive | None:
@@ -106,9 +106,9 @@ class ScalarFunction:
             (eqn,) = jaxpr.eqns
             if (list(eqn.invars), list(eqn.outvars)) != (list(jaxpr.invars), list(jaxpr.outvars)):
                 break
-            if eqn.primitive is not primitives.jit_p:
+            if (body := compat.get_jit_body(eqn)) is None:
                 return eqn.primitive
-            jaxpr = eqn.params["jaxpr"].jaxpr
+            jaxpr = body
         return None
 
 

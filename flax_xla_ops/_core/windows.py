@@ -12,6 +12,7 @@ from typing import TypeAlias
 import jax
 from jax import lax
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import IntPairs
 from flax_xla_ops._core.shapes import Index, ceil_div, is_static, unravel_index
 
@@ -55,7 +56,7 @@ class WindowDim:
     ) -> "WindowDim":
         """Returns the geometry with as many outputs as fit in ``(low, high)`` padding, as lax."""
         slack = dilated_size(size, input_dilation) + sum(padding) - dilated_size(window, dilation)
-        out = jax.core.max_dim(slack // stride + 1, 0)
+        out = compat.max_dim(slack // stride + 1, 0)
         return cls(size, window, out, stride, dilation, input_dilation, padding[0])
 
     @property

@@ -46,7 +46,8 @@ def should_run_blockwise(query: jax.Array, options: Mapping[str, Any]) -> bool:
 
     Args:
         query: The projected queries.
-        options: The keywords that stock's layer passes to its ``attention_fn``.
+        options: The keywords that stock's layer passes to its ``attention_fn``. See
+            ``test_nnx_attention_passes_its_options_by_keyword``.
     """
     has_dropout = options["dropout_rate"] > 0 and not options["deterministic"]
     if has_dropout or options["module"] is not None or options["precision"] is not None:

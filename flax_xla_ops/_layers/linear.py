@@ -50,6 +50,7 @@ class UpcastingMatmul:
 
     def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
         y = self._matmul(*args, **kwargs)
+        # See test_flax_passes_the_kernel_last_to_a_hook.
         kernel = [x for x in args if isinstance(x, jax.Array)][-1]
         self._output_dtype = jnp.result_type(y, kernel)  # the bias has the kernel's dtype
         return upcast(y)

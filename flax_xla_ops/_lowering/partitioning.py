@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 from jax import lax
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import count_shards, entry_axes
 from flax_xla_ops._core.types import Aval, PyTree
@@ -75,22 +75,15 @@ def make_lowering_rule(
         multiple_results: Whether the primitive returns a list. All must be sharded alike.
     """
 
-    def rule(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+    def rule(ctx: compat.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         avals = cast(list[Aval], [*ctx.avals_in, ctx.avals_out[0]])
         dims = parallel_dims(*ctx.avals_in, **params)
-        run = adapt_to_mesh(partial(implementation, **params), avals, dims, _count_devices(ctx))
-        lower = mlir.lower_fun(run, multiple_results=multiple_results)
+        num_devices = compat.count_partitioned_devices(ctx)
+        run = adapt_to_mesh(partial(implementation, **params), avals, dims, num_devices)
+        lower = compat.lower_fun(run, multiple_results=multiple_results)
         return lower(ctx.replace(avals_in=list(map(strip_vma, avals[:-1]))), *operands)
 
     return rule
-
-
-def _count_devices(ctx: mlir.LoweringRuleContext) -> int:
-    """Returns the number of devices along the axes that no ``shard_map`` has made manual."""
-    context = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        return context.mesh.size // count_shards(context.mesh, tuple(context.manual_axes))
-    return context.num_devices
 
 
 def strip_vma(aval: Aval) -> Aval:

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 import jax
 import keras
 
+from flax_xla_ops._core import compat
+
 _current_scope: ContextVar[keras.StatelessScope | None] = ContextVar("scope", default=None)
 
 
@@ -20,22 +22,26 @@ def assign_variable(variable: keras.Variable, value: jax.Array) -> None:
     if (scope := _current_scope.get()) is None or value.shape == variable.shape:
         variable.assign(value)
     else:
-        scope.add_update((variable, value.astype(variable.dtype)))
+        compat.set_in_scope(scope, variable, value.astype(variable.dtype))
 
 
 @contextmanager
 def bind_variables(
     variables: Sequence[keras.Variable], values: Sequence[jax.Array]
-) -> Iterator[keras.StatelessScope]:
-    """Enters a stateless scope in which ``variables`` hold ``values``, and that collects losses.
+) -> Iterator[tuple[keras.StatelessScope, list[jax.Array]]]:
+    """Enters a stateless scope in which ``variables`` hold ``values``.
 
     ``Layer.stateless_call`` does the same, but rejects a shard because it has another shape.
+
+    Yields:
+        The scope, and the list in which it collects the losses that layers add.
     """
-    with keras.StatelessScope(collect_losses=True) as scope:
-        for update in zip(variables, values, strict=True):
-            scope.add_update(update)
+    scope, losses = compat.make_scope_with_losses()
+    with scope:
+        for variable, value in zip(variables, values, strict=True):
+            compat.set_in_scope(scope, variable, value)
         token = _current_scope.set(scope)
         try:
-            yield scope
+            yield scope, losses
         finally:
             _current_scope.reset(token)

@@ -74,12 +74,14 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
             return _Stock.__call__(self, *inputs, **options)
 
         # Stock does the projections. It passes its attention_fn only the options that the
-        # function's signature names, so the stand-in needs those names, and mask.
+        # function's signature names, so the stand-in needs those names, and mask
+        # (test_linen_attention_filters_options_by_signature).
         attend = partial(self._attend, lengths)
         names = dict.fromkeys([*inspect.signature(self.attention_fn).parameters, "mask"])
         attend.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
         )
+        # See test_linen_module_shares_the_scope_that_is_its_parent.
         config = {field.name: getattr(self, field.name) for field in fields(_Stock)}
         config |= {"decode": False, "attention_fn": attend, "parent": self.scope, "name": None}
         return _Stock(**config)(*inputs, **options)

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias, cast
 
 import jax
 from flax import linen
-from flax.core import Scope, lift, meta
-from flax.linen.transforms import lift_direct_transform
+from flax.core import meta
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.manual_axes import varying_axes
 from flax_xla_ops._core.pytrees import has_same_leaves
 from flax_xla_ops._core.types import Function, PyTree
@@ -67,50 +67,44 @@ def call_per_shard(
         per_shard_rngs: Whether each shard gets its own key for every RNG stream.
     """
 
-    def transform(run: Callable[..., PyTree], scopes: Sequence[Scope]) -> PyTree:
-        def mapped(
-            make_scopes: Callable[..., Any],
-            repack: Callable[..., PyTree],
-            groups: PyTree,
-            rngs: PyTree,
-        ) -> tuple[PyTree, PyTree]:
-            num_scopes, original = len(groups[0]), _flatten_variables(groups)
+    def transform(
+        run: Callable[..., tuple[PyTree, compat.ScopeVariables]],
+        scope_paths: Sequence[Path],
+        scope_variables: compat.ScopeVariables,
+        rngs: PyTree,
+    ) -> tuple[PyTree, compat.ScopeVariables]:
+        num_scopes, original = len(scope_variables), _flatten_variables(scope_variables)
 
-            def local(
-                variables: _FlatVariables, rngs: PyTree, *args: Any, **kwargs: Any
-            ) -> tuple[PyTree, _FlatVariables]:
-                if per_shard_rngs:
-                    rngs = jax.tree.map(partial(fold_in_axes, axes=get_sharded_axes()), rngs)
-                inner_scopes = make_scopes(_unflatten_variables(variables, num_scopes), rngs)
-                y = run(inner_scopes, args, kwargs)
-                return y, _find_updates(variables, _flatten_variables(repack(inner_scopes)))
+        def local(
+            variables: _FlatVariables, rngs: PyTree, *args: Any, **kwargs: Any
+        ) -> tuple[PyTree, _FlatVariables]:
+            if per_shard_rngs:
+                rngs = jax.tree.map(partial(fold_in_axes, axes=get_sharded_axes()), rngs)
+            y, mutated = run(_unflatten_variables(variables, num_scopes), rngs, args, kwargs)
+            return y, _find_updates(variables, _flatten_variables(mutated))
 
-            def convert_all(
-                convert: Callable[..., PyTree], variables: _FlatVariables
-            ) -> _FlatVariables:
-                converted = {}
-                for key, x in variables.items():
-                    scope_index, collection, *names = key
-                    path = (*roots[scope_index], *names)
-                    # A parameter that this call creates has its full shape on every device.
-                    is_new_param = collection == "params" and key not in original
-                    spec = None if is_new_param else specs.get(path)
-                    converted[key] = convert(repr("/".join(path)), x, spec)
-                return converted
+        def convert_all(
+            convert: Callable[..., PyTree], variables: _FlatVariables
+        ) -> _FlatVariables:
+            converted = {}
+            for key, x in variables.items():
+                scope_index, collection, *names = key
+                path = (*scope_paths[scope_index], *names)
+                # A parameter that this call creates has its full shape on every device.
+                is_new_param = collection == "params" and key not in original
+                spec = None if is_new_param else specs.get(path)
+                converted[key] = convert(repr("/".join(path)), x, spec)
+            return converted
 
-            shards = convert_all(partial(split_state, context=context), original)
-            run_local = per_shard(local, axis_names=context.manual, batch_axes=context.batch_axes)
-            y, updates = run_local(shards, rngs, *args, **kwargs)
-            return y, _unflatten_variables(original | convert_all(join_state, updates), num_scopes)
-
-        roots = _find_root_paths(scopes)
-        # The filters put every collection, in and out, and every RNG stream into one group.
-        return lift.pack(mapped, [True], [True], [True])(scopes)
+        shards = convert_all(partial(split_state, context=context), original)
+        run_local = per_shard(local, axis_names=context.manual, batch_axes=context.batch_axes)
+        y, updates = run_local(shards, rngs, *args, **kwargs)
+        return y, _unflatten_variables(original | convert_all(join_state, updates), num_scopes)
 
     def call(module: linen.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PyTree:
         return method(module, *args, **kwargs)
 
-    return lift_direct_transform(transform, (linen.nowrap(call),), module)
+    return compat.lift_linen_method(transform, call, module)
 
 
 class SplitParameters(linen.Module):
@@ -125,24 +119,17 @@ class SplitParameters(linen.Module):
         return super().param(name, *args, **kwargs)
 
 
-def _find_root_paths(scopes: Sequence[Scope]) -> list[Path]:
-    """Returns the paths of the outermost scopes, by which ``lift.pack`` groups variables."""
-    paths = list(dict.fromkeys(scope.path for scope in scopes))
-    return [p for p in paths if not any(p[: len(other)] == other != p for other in paths)]
-
-
-def _flatten_variables(groups: PyTree) -> _FlatVariables:
-    """Flattens ``lift.pack``'s one group, which has a variable dictionary for each scope."""
+def _flatten_variables(scope_variables: compat.ScopeVariables) -> _FlatVariables:
     return {
         (scope_index, *path): x
-        for scope_index, variables in enumerate(groups[0])
+        for scope_index, variables in enumerate(scope_variables)
         for path, x in flatten_dict(variables).items()
     }
 
 
-def _unflatten_variables(variables: _FlatVariables, num_scopes: int) -> PyTree:
+def _unflatten_variables(variables: _FlatVariables, num_scopes: int) -> compat.ScopeVariables:
     nested = unflatten_dict(variables)
-    return (tuple(nested.get(scope_index, {}) for scope_index in range(num_scopes)),)
+    return tuple(nested.get(scope_index, {}) for scope_index in range(num_scopes))
 
 
 def _find_updates(old: _FlatVariables, new: _FlatVariables) -> _FlatVariables:

@@ -7,6 +7,7 @@ import jax
 from flax import linen
 
 from flax_xla_ops import ops
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.dtypes import add_bias
 from flax_xla_ops._core.manual_axes import to_axis_tuple
 from flax_xla_ops._core.types import AxisNames
@@ -111,7 +112,9 @@ class Einsum(linen.Einsum):
         kernel = self.param("kernel", self.kernel_init, self.shape, self.param_dtype)
         bias = None
         if self.use_bias:
-            bias_shape, broadcast_shape = self._get_bias_shape(equation, inputs, kernel)
+            bias_shape, broadcast_shape = compat.get_einsum_bias_shapes(
+                self, equation, inputs, kernel
+            )
             bias = self.param("bias", self.bias_init, bias_shape, self.param_dtype)
             bias = bias.reshape(broadcast_shape)
         operands: list[Any] = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen
 from flax.core import meta
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import canonicalize_axes
 from flax_xla_ops._core.manual_axes import varying_axes
 from flax_xla_ops._core.types import Shape
@@ -58,10 +59,10 @@ class BatchNorm(SplitParameters, linen.BatchNorm):
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, stats_dtype)
         variance = self.variable("batch_stats", "var", jnp.ones, shape, stats_dtype)
         scale, bias = _declare_scale_and_bias(self, shape)
-        dtype = linen.dtypes.canonicalize_dtype(x, scale, bias, dtype=self.dtype)
+        dtype = compat.infer_linen_dtype(x, scale, bias, dtype=self.dtype)
         arrays = (mean.value, variance.value, scale, bias)
         options: dict[str, Any] = {
-            "count": math.prod(shape),
+            "num_features": math.prod(shape),
             "axis": self.axis,
             "epsilon": self.epsilon,
         }
@@ -111,7 +112,7 @@ class LayerNorm(SplitParameters, linen.LayerNorm):
             self, x, canonicalize_axes(x, self.feature_axes, "feature_axes")
         )
         scale, bias = _declare_scale_and_bias(self, shape)
-        dtype = linen.dtypes.canonicalize_dtype(x, scale, bias, dtype=self.dtype)
+        dtype = compat.infer_linen_dtype(x, scale, bias, dtype=self.dtype)
         return normalization.layer_norm(
             x,
             scale,

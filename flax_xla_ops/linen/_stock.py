@@ -27,7 +27,8 @@ def call_with_upcast_bias(
         return stock_call(*args)
     hook = getattr(layer, hook_name)
     matmul = UpcastingMatmul(hook)
-    object.__setattr__(layer, hook_name, matmul)  # Linen modules are frozen
+    # Linen modules are frozen, but see test_linen_module_takes_object_setattr.
+    object.__setattr__(layer, hook_name, matmul)
     try:
         return matmul.downcast(stock_call(*args))
     finally:

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops import ops
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.signatures import extend_signature
 from flax_xla_ops._layers.attention import (
     apply_rope,
@@ -23,9 +24,6 @@ from flax_xla_ops.nnx._cache import append_to_variables
 from flax_xla_ops.nnx._linear import LinearGeneral
 from flax_xla_ops.nnx._stock import view_as
 from flax_xla_ops.spmd._shards.per_shard import takes_shards
-
-# Older versions of Flax do not have it.
-_ATTENTION_WITH_ROPE = getattr(nnx, "dot_product_attention_with_rope", None)
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -148,7 +146,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         variables = self._cache_variables()
         _, _, position, overflowed = variables
         attention_fn, mask = self.attention_fn, options.pop("mask")
-        if isinstance(attention_fn, partial) and attention_fn.func is _ATTENTION_WITH_ROPE:
+        if isinstance(attention_fn, partial) and compat.is_rope_attention(attention_fn.func):
             # Stock would rotate every new query as if it were the first of its sequence.
             options = attention_fn.keywords | options
             default_positions = kv_cache.make_positions(position[...], key.shape[-3])

@@ -50,7 +50,7 @@ class BatchNorm(nnx.BatchNorm):
             self, x, self.mean, self.var, self.scale, self.bias
         )
         options: dict[str, Any] = {
-            "count": self.num_features,
+            "num_features": self.num_features,
             "axis": self.axis,
             "epsilon": self.epsilon,
         }

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.types import AxisNames, PyTree
 from flax_xla_ops._layers.per_shard import (
     Path,
@@ -130,22 +131,22 @@ def _use_per_shard_keys(root: object, axes: tuple[str, ...]) -> Iterator[None]:
     """
     skipped = {id(layer.rngs) for _, layer in _find_nodes(root, Dropout | MultiHeadAttention)}
     streams = [stream for _, stream in _find_nodes(root, nnx.RngStream)]
-    variables = [stream.key for stream in streams if id(stream) not in skipped]
-    shared_keys = [variable.get_raw_value() for variable in variables]
+    variables = [compat.get_stream_key(stream) for stream in streams if id(stream) not in skipped]
+    shared_keys = [compat.get_raw_value(variable) for variable in variables]
     local_keys = [fold_in_axes(key, axes) for key in shared_keys]
     for variable, local_key in zip(variables, local_keys, strict=True):
-        variable.set_raw_value(local_key)
+        compat.set_raw_value(variable, local_key)
     yield
     for variable, shared_key, local_key in zip(variables, shared_keys, local_keys, strict=True):
-        if variable.get_raw_value() is local_key:  # otherwise the module has reseeded it
-            variable.set_raw_value(shared_key)
+        if compat.get_raw_value(variable) is local_key:  # otherwise the module has reseeded it
+            compat.set_raw_value(variable, shared_key)
 
 
 def _get_training_state(layer: nnx.BatchNorm | nnx.Dropout) -> jax.Array | None:
     """Returns an array that the layer replaces whenever it runs in training mode."""
     if isinstance(layer, nnx.BatchNorm):
-        return layer.mean.get_raw_value()
-    return None if layer.rngs is None else layer.rngs.count.get_raw_value()
+        return compat.get_raw_value(layer.mean)
+    return None if layer.rngs is None else compat.get_stream_count(layer.rngs)
 
 
 def _is_wrong_on_shard(layer: nnx.BatchNorm | nnx.Dropout, *, has_trained: bool) -> bool:

@@ -12,7 +12,7 @@ _Layer = TypeVar("_Layer", bound=nnx.Module)
 
 def view_as(layer: nnx.Module, cls: type[_Layer], **overrides: Any) -> _Layer:
     """Returns a ``cls`` that shares the layer's variables, with some attributes overridden."""
-    view = object.__new__(cls)
+    view = object.__new__(cls)  # see test_nnx_object_is_rebuilt_from_its_vars
     vars(view).update(vars(layer), **overrides)
     return view
 

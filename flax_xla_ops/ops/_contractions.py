@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.dtypes import is_low_precision
 from flax_xla_ops._core.jaxprs import collect_primitives
 from flax_xla_ops._core.meshes import auto_partition, replicate_unplaced
@@ -164,7 +165,7 @@ def _contract(
     out_spec = out_sharding.spec if isinstance(out_sharding, jax.NamedSharding) else out_sharding
     # Only lax's own sharding rules track reductions that are deferred.
     has_deferred_sums = any(
-        spec is not None and (spec.unreduced or spec.reduced) for spec in (*specs, out_spec)
+        spec is not None and compat.has_deferred_sums(spec) for spec in (*specs, out_spec)
     )
     if has_deferred_sums or not any(entry for spec in specs for entry in spec):
         return run(*operands, out_sharding=out_sharding)
@@ -223,8 +224,7 @@ def _einsum_with_float32_sums(arguments: Sequence[Any], options: dict[str, Any])
         traced = jax.make_jaxpr(lambda: jnp.einsum(*arguments, **options))()
         dtype = traced.out_avals[0].dtype
         # Matmuls already accumulate in float32. A sum within a single operand does not.
-        sums = {lax.reduce_p, lax.reduce_sum_p}
-        if is_low_precision(dtype) and sums & collect_primitives(traced.jaxpr):
+        if is_low_precision(dtype) and compat.EINSUM_SUMS & collect_primitives(traced.jaxpr):
             options = options | {"preferred_element_type": jnp.float32}
             return jnp.einsum(*arguments, **options).astype(dtype)
     return jnp.einsum(*arguments, **options)

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import max_dim
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops._core.meshes import auto_partition
 from flax_xla_ops._core.specs import inherit_spec
@@ -44,8 +44,11 @@ def pad_then_crop(x: jax.Array, fill: ArrayLike, config: PaddingConfig) -> jax.A
     shape = padded_shape(x.shape, config)
     if 0 in shape:
         return jnp.zeros_like(x, shape=shape)
-    starts = [max_dim(-low, 0) for low, _, _ in config]
-    nonnegative = [(max_dim(low, 0), max_dim(high, 0), interior) for low, high, interior in config]
+    starts = [compat.max_dim(-low, 0) for low, _, _ in config]
+    nonnegative = [
+        (compat.max_dim(low, 0), compat.max_dim(high, 0), interior)
+        for low, high, interior in config
+    ]
     x = lax.pad(x, jnp.asarray(fill, x.dtype), nonnegative)
     return lax.slice(x, starts, [start + size for start, size in zip(starts, shape, strict=True)])
 

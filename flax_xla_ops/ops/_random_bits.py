@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.primitives.rules import make_primitive
 from flax_xla_ops._core.types import Aval, Shape
 
@@ -38,7 +38,7 @@ def _long_philox_abstract_eval(state: Aval, *, shape: Shape, dtype: np.dtype) ->
 
 
 def _long_philox_lowering(
-    ctx: mlir.LoweringRuleContext, state: ir.Value, *, shape: Shape, dtype: np.dtype
+    ctx: compat.LoweringRuleContext, state: ir.Value, *, shape: Shape, dtype: np.dtype
 ) -> list[ir.Value]:
     """Lowers to XLA's Philox, whose state is ``uint64[3]``. Ours may also be ``uint32[6]``."""
 
@@ -56,4 +56,4 @@ def _long_philox_lowering(
 
 _long_philox_p = make_primitive("long_philox", _long_philox_abstract_eval)
 _long_philox_p.multiple_results = True
-mlir.register_lowering(_long_philox_p, _long_philox_lowering)
+compat.register_lowering(_long_philox_p, _long_philox_lowering)

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import jax
 from jax.sharding import Mesh
 
+from flax_xla_ops._core import compat
 from flax_xla_ops.rewrite._arguments.contents import is_array
 from flax_xla_ops.rewrite._arguments.flatten import (
     CallDef,
@@ -151,14 +152,14 @@ def _make_runner_reusing_jit() -> _Runner:
         return run_on_copies(call_def, *arrays)
 
     def run(call_def: CallDef, *arrays: jax.Array) -> FlatOutput:
-        with jax.core.eval_context():
+        with compat.eval_context():
             mesh = jax.sharding.get_mesh()  # part of the cache key, as a trace names its devices
         traced = stock.trace(mesh, call_def, *arrays)
         closed_jaxpr = traced.jaxpr
         if len(closed_jaxpr.in_avals) != len(arrays):  # the function closes over tracers
             return _run_rewritten(call_def, *arrays)
-        results = jax.core.eval_jaxpr(REWRITER(closed_jaxpr.jaxpr), closed_jaxpr.consts, *arrays)
-        return traced.out_tree.unflatten(results)
+        results = compat.eval_jaxpr(REWRITER(closed_jaxpr.jaxpr), closed_jaxpr.consts, *arrays)
+        return compat.unflatten_outputs(traced, results)
 
     return run
 

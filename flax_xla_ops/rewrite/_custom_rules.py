@@ -10,9 +10,9 @@ from itertools import compress, repeat
 from typing import Any
 
 import jax
-from jax.extend import linear_util
 from jax.extend.core import JaxprEqn
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.jaxprs import JaxprRewriter
 from flax_xla_ops._core.pytrees import replace_where
 from flax_xla_ops._core.types import PyTree
@@ -21,18 +21,11 @@ from flax_xla_ops._core.types import PyTree
 def rewrite_custom_rules(rewriter: JaxprRewriter, eqn: JaxprEqn) -> JaxprEqn:
     """Returns ``eqn``, with ``rewriter`` applied to each of its rules whenever that is called."""
     rules = {
-        name: _wrap_rule(partial(call_rule, rewriter), eqn.params[name])
-        for name, call_rule in CUSTOM_RULES.get(eqn.primitive.name, {}).items()
+        name: compat.wrap_custom_rule(partial(call_rule, rewriter), eqn.params[name])
+        for primitive, name, call_rule in _RULES
+        if primitive == eqn.primitive.name
     }
     return eqn.replace(params=eqn.params | rules) if rules else eqn
-
-
-def _wrap_rule(
-    call_rule: Callable[..., Any], rule: Callable[..., Any] | linear_util.WrappedFun
-) -> Callable[..., Any] | linear_util.WrappedFun:
-    if not isinstance(rule, linear_util.WrappedFun):
-        return partial(call_rule, rule)
-    return linear_util.wrap_init(partial(call_rule, rule.call_wrapped), debug_info=rule.debug_info)
 
 
 def _call_jaxpr_rule(
@@ -61,12 +54,12 @@ def _call_array_rule(rewriter: JaxprRewriter, rule: Callable[..., PyTree], *args
     return treedef.unflatten(replace_where(leaves, is_array, arrays))
 
 
-CUSTOM_RULES: dict[str, dict[str, Callable[..., Any]]] = {
-    "custom_jvp_call": {"jvp_jaxpr_fun": _call_jaxpr_rule},
-    "custom_vjp_call": {"fwd_jaxpr_thunk": _call_jaxpr_rule, "bwd": _call_array_rule},
-    "remat_opt": {"fun_jaxpr_thunk": _call_jaxpr_rule},
-    "linear_call": {"transpose_thunk": _call_jaxpr_rule},
-    "custom_vmap_call": {"rule": _call_array_rule},
-    "linear_map": {"forward": _call_array_rule, "backward": _call_array_rule},
-}
-"""For each primitive's name, the parameters that hold rules, and how to call each."""
+_RULES = [
+    *((*item, _call_jaxpr_rule) for item in compat.JAXPR_RULE_PARAMS.items()),
+    *((*item, _call_array_rule) for item in compat.ARRAY_RULE_PARAMS.items()),
+    ("linear_map", "forward", _call_array_rule),
+    ("linear_map", "backward", _call_array_rule),
+]
+"""For each rule: its primitive's name, the parameter that holds it, and how to call it."""
+
+PRIMITIVES_WITH_RULES = {primitive for primitive, _, _ in _RULES}

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops._core.jaxprs import get_avals, make_call_eqn
 from flax_xla_ops._core.primitives.rules import bind_matching_vma
@@ -17,9 +18,6 @@ from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.windows import WindowDim, WindowDims, sliding_dims
 from flax_xla_ops.ops._pool.pool import canonicalize_pool_dims
 from flax_xla_ops.ops._pool.primitives import extreme_p, gather_p, scatter_p, window_argmax
-
-# These primitives turn zeros into zeros.
-_PRESERVES_ZEROS = {"broadcast_in_dim", "convert_element_type", "pvary", "reshard"}
 
 
 def find_pool_obstacle(eqn: JaxprEqn) -> str | None:
@@ -53,20 +51,21 @@ def swap_pool(eqn: JaxprEqn) -> JaxprEqn:
             return y
         return jax.reshard(y, out_sharding)
 
-    with eqn.ctx.manager:
+    with compat.use_eqn_context(eqn):
         return make_call_eqn(pool, eqn)
 
 
 def fold_pads_into_window_sums(eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
     """Folds each ``pad`` with zeros into the window sum that reads it.
 
-    JAX writes an average pool's gradient as such a pair, whose sum reads mostly zeros.
+    JAX writes an average pool's gradient as such a pair, whose sum reads mostly zeros. See
+    ``test_window_sum_transposes_to_a_pad_and_a_sum``.
     """
     producers = {id(x): eqn for eqn in eqns for x in eqn.outvars}
 
     def is_zero(x: Var | Literal) -> bool:
-        while (producer := producers.get(id(x))) and producer.primitive.name in _PRESERVES_ZEROS:
-            x = producer.invars[0]
+        while (eqn := producers.get(id(x))) and eqn.primitive.name in compat.ZERO_PRESERVING:
+            x = eqn.invars[0]
         return isinstance(x, Literal) and not np.any(x.val)
 
     def fold(eqn: JaxprEqn) -> JaxprEqn:
@@ -139,7 +138,7 @@ def _bind_at_argmax(
 ) -> jax.Array:
     """Gathers or scatters ``values`` at the position of each window's extreme in ``x``."""
     dims = canonicalize_pool_dims(dims)
-    argmax = window_argmax(x, dims, params["select_prim"] is lax.ge_p, nan_wins=False)
+    argmax = window_argmax(x, dims, compat.selects_maximum(params), nan_wins=False)
     return bind_matching_vma(primitive, values, argmax, window_dims=dims)
 
 

@@ -5,12 +5,12 @@ import sysconfig
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.jaxprs import get_avals
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.source_paths import find_library_paths
@@ -21,7 +21,6 @@ from flax_xla_ops.rewrite._rules import (
     ENTERED_PRIMITIVES,
     find_obstacle,
     has_replacement,
-    has_vmap_scope,
     swap_eqn,
 )
 
@@ -97,10 +96,10 @@ def _find_entries(
     """
     for eqn in fold_pads_into_window_sums(jaxpr.eqns):
         name, reason = eqn.primitive.name, find_obstacle(eqn)
-        eqn_in_vmap = in_vmap or has_vmap_scope(eqn)
+        eqn_in_vmap = in_vmap or compat.has_vmap_scope(eqn)
         try:
             inner_jaxprs = _find_inner_jaxprs(eqn)
-        except NameError:  # a collective's axis is not bound here
+        except compat.UnboundAxisError:  # a collective's axis is not bound here
             inner_jaxprs = []
             reason = "it is rewritten, but its collectives keep it from being listed"
         if not (reason or inner_jaxprs or has_replacement(eqn)):
@@ -125,7 +124,7 @@ def _find_inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     if eqn.primitive.name != "linear_map":
         return list(jaxprs_in_params(eqn.params))
     avals, num_residuals = get_avals(eqn.invars), eqn.params["num_residuals"]
-    with eqn.ctx.manager:
+    with compat.use_eqn_context(eqn):
         return [
             jax.make_jaxpr(eqn.params["forward"])(
                 avals[:num_residuals], avals[num_residuals:]
@@ -139,7 +138,7 @@ def _explain_conv(eqn: JaxprEqn, entry: Entry) -> tuple[bool, Entry]:
         jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=aval.sharding)
         for aval in get_avals(eqn.invars)
     )
-    with eqn.ctx.manager:
+    with compat.use_eqn_context(eqn):
         choice = explain_eqn(eqn, resolve_mesh(*operands))
     is_swapped = choice.algorithm != STOCK_ALGORITHM
     algorithm = choice.algorithm if is_swapped else None
@@ -150,14 +149,9 @@ def _find_source_line(eqn: JaxprEqn, caller: str) -> str:
     """Returns the innermost ``file:line`` of user code behind ``eqn``, or else ``caller``."""
     stdlib = sysconfig.get_path("stdlib")
     libraries = find_library_paths()
-    traceback: Any = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        # Traces are cached, so the frames beyond this one may be an earlier caller's.
-        if caller and frame.function_name.startswith("trace_to_jaxpr"):
-            break
-        file = frame.file_name
+    for file, line in compat.iter_source_lines(eqn):
         if not file.startswith(libraries) and os.path.dirname(file) != stdlib:
-            return f"{file}:{frame.line_num}"
+            return f"{file}:{line}"
     return caller or "unknown"
 
 

@@ -5,12 +5,13 @@ from functools import partial
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.jaxprs import JaxprRewriter, get_avals
 from flax_xla_ops._lowering.portable.tiny_matmul import is_tiny_matmul
 from flax_xla_ops.ops._contractions import TINY_MATMUL
 from flax_xla_ops.ops._conv.primitive import CONV
 from flax_xla_ops.ops._sorting.primitives import SORT, TOP_K
-from flax_xla_ops.rewrite._custom_rules import CUSTOM_RULES, rewrite_custom_rules
+from flax_xla_ops.rewrite._custom_rules import PRIMITIVES_WITH_RULES, rewrite_custom_rules
 from flax_xla_ops.rewrite._pool_rules import (
     POOL_REPLACEMENTS,
     find_pool_obstacle,
@@ -27,32 +28,20 @@ _OVERRIDES = {
 
 # The primitives whose inner jaxprs are rewritten. Any other may hand its jaxpr to a compiler that
 # does not know our primitives.
-ENTERED_PRIMITIVES = {
-    "call",
-    "closed_call",
-    "cond",
-    "custom_linear_solve",
-    "eval_jaxpr",
-    "jit",
-    "remat2",
-    "scan",
-    "shard_map",
-    "while",
-    *CUSTOM_RULES,
-}
+ENTERED_PRIMITIVES = compat.HIGHER_ORDER_PRIMITIVES | PRIMITIVES_WITH_RULES
 
 _OPAQUE = "its code cannot be seen from here; accelerate the function before it is {}"
 _OBSTACLES = {
-    "reduce_window": "its reducer or start value is not a pool's; see ops.reduce_window",
-    "select_and_scatter": "it is not a pool's gradient; see ops.select_and_scatter",
-    "approx_top_k": "it has no tuned form; ops.top_k is exact",
-    "dynamic_update_slice": (
+    lax.reduce_window_p.name: "its reducer or start value is not a pool's; see ops.reduce_window",
+    lax.select_and_scatter_p.name: "it is not a pool's gradient; see ops.select_and_scatter",
+    lax.approx_top_k_p.name: "it has no tuned form; ops.top_k is exact",
+    lax.dynamic_update_slice_p.name: (
         "ops.dynamic_update_slice gains only for gradients in a loop and on a sharded axis"
     ),
-    "call_exported": _OPAQUE.format("exported"),
-    "call_hi_primitive": _OPAQUE.format("made a primitive"),
-    **dict.fromkeys(("pure_callback", "io_callback"), _OPAQUE.format("called back")),
-    **dict.fromkeys(("ffi_call", "call_tf"), "it runs code from outside JAX"),
+    compat.EXPORTED_CALL: _OPAQUE.format("exported"),
+    compat.HIJAX_CALL: _OPAQUE.format("made a primitive"),
+    **dict.fromkeys(compat.CALLBACKS, _OPAQUE.format("called back")),
+    **dict.fromkeys(compat.FOREIGN_CALLS, "it runs code from outside JAX"),
 }
 
 
@@ -78,24 +67,17 @@ def swap_eqn(eqn: JaxprEqn, in_vmap: bool) -> JaxprEqn:
     return _OVERRIDES[eqn.primitive].replace_eqn(eqn, in_vmap)
 
 
-def has_vmap_scope(eqn: JaxprEqn) -> bool:
-    """Returns whether ``eqn`` was traced under ``vmap``.
-
-    ``vmap`` folds its batch into a convolution's groups, and only the name stack records that.
-    """
-    return any(scope.name == "vmap" for scope in eqn.source_info.name_stack.stack)
-
-
 def _rewrite_eqn(in_vmap: bool, eqn: JaxprEqn) -> JaxprEqn:
     if eqn.primitive.name in ENTERED_PRIMITIVES:
-        rewriter = _REWRITERS[in_vmap or has_vmap_scope(eqn)]
+        rewriter = _REWRITERS[in_vmap or compat.has_vmap_scope(eqn)]
         return rewrite_custom_rules(rewriter, rewriter.rewrite_nested(eqn))
     if has_replacement(eqn) and not find_obstacle(eqn):
-        return swap_eqn(eqn, in_vmap or has_vmap_scope(eqn))
+        return swap_eqn(eqn, in_vmap or compat.has_vmap_scope(eqn))
     return eqn
 
 
-# A rewriter caches its result for each jaxpr, and that result differs inside a vmap.
+# A rewriter caches its result for each jaxpr, and that result differs inside a vmap, which
+# folds its batch into a convolution's groups.
 _REWRITERS = {
     in_vmap: JaxprRewriter(partial(_rewrite_eqn, in_vmap), fold_pads_into_window_sums)
     for in_vmap in (False, True)

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.manual_axes import unbound_mesh_axes
 from flax_xla_ops._core.meshes import put_on_mesh, resolve_mesh
 from flax_xla_ops._core.specs import check_is_spec, check_spec, count_shards, filter_spec
@@ -98,7 +98,7 @@ def _constrain(x: jax.Array, *, value: jax.NamedSharding, gradient: jax.NamedSha
 
 def _constrain_transpose(
     cotangent: jax.Array,
-    _: ad.UndefinedPrimal,
+    _: compat.UndefinedPrimal,
     *,
     value: jax.NamedSharding,
     gradient: jax.NamedSharding,
@@ -107,7 +107,7 @@ def _constrain_transpose(
 
 
 def _constrain_batch(
-    axis_data: Any,
+    axis: compat.BatchAxis,
     operands: Sequence[jax.Array],
     dims: Sequence[int | None],
     **shardings: jax.NamedSharding,
@@ -115,7 +115,7 @@ def _constrain_batch(
     (x,), (dim,) = operands, dims
     if dim is None:
         return _constrain_p.bind(x, **shardings), None
-    leading = axis_data.spmd_name or jax.P.UNCONSTRAINED
+    leading = axis.spmd_name or jax.P.UNCONSTRAINED
     batched = {name: s.update(spec=jax.P(leading, *s.spec)) for name, s in shardings.items()}
     return _constrain_p.bind(jnp.moveaxis(x, dim, 0), **batched), 0
 
@@ -127,6 +127,6 @@ _constrain_p.def_impl(_constrain)
 _constrain_p.def_abstract_eval(
     lambda x, value, gradient: x.update(sharding=x.sharding.update(mesh=value.mesh))
 )
-ad.deflinear2(_constrain_p, _constrain_transpose)
-batching.fancy_primitive_batchers[_constrain_p] = _constrain_batch
-mlir.register_lowering(_constrain_p, mlir.lower_fun(_constrain, multiple_results=False))
+compat.deflinear2(_constrain_p, _constrain_transpose)
+compat.fancy_primitive_batchers[_constrain_p] = _constrain_batch
+compat.register_lowering(_constrain_p, compat.lower_fun(_constrain, multiple_results=False))

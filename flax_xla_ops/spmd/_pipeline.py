@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import parse_int
 from flax_xla_ops._core.manual_axes import axis_index, axis_size, match_vma, to_axis_tuple
 from flax_xla_ops._core.meshes import resolve_mesh
@@ -105,7 +106,7 @@ def _run_stage(
     consts = [c * jnp.ones((), c.dtype) if _is_inexact_tracer(c) else c for c in traced.consts]
 
     def apply_layer(layer: PyTree, h: PyTree) -> PyTree:
-        y = jax.core.eval_jaxpr(traced.jaxpr, consts, *jax.tree.leaves((layer, h)))
+        y = compat.eval_jaxpr(traced.jaxpr, consts, *jax.tree.leaves((layer, h)))
         return jax.tree.unflatten(jax.tree.structure(h), y)
 
     apply_stage = partial(_scan_layers, apply_layer)

@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 from jax.tree_util import KeyPath
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.types import PyTree
 
 
@@ -18,8 +19,8 @@ def map_with_names(f: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
 
     def map_variable(path: KeyPath, variable: PyTree) -> PyTree:
         def apply(inner_path: KeyPath, leaf: Any) -> Any:
-            name = jax.tree_util.keystr((*path, *inner_path[1:]), simple=True, separator=".")
-            return f(name, leaf)
+            keys = (*path, *compat.strip_variable_key(inner_path))
+            return f(jax.tree_util.keystr(keys, simple=True, separator="."), leaf)
 
         return jax.tree.map_with_path(apply, variable)
 

@@ -25,8 +25,7 @@ def check_processes_agree(fingerprint: str) -> None:
     """Raises if the processes would deadlock, as they do when their programs differ."""
     if jax.process_count() == 1:
         return
-    config = jax.config.values
-    has_cache = config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"]
+    has_cache = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
     if has_cache and jax.default_backend() == "cpu":
         raise ValueError(
             "JAX's compilation cache is on, and on the CPU a run of several processes hangs once "

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from flax_xla_ops._core.primitives.rules import BatchAxis, Tangent, jvp_wrt, move_batch_first
+from flax_xla_ops._core import compat
+from flax_xla_ops._core.primitives.rules import Tangent, jvp_wrt, move_batch_first
 from flax_xla_ops._core.types import Aval
 
 LinearFunction: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
@@ -56,27 +56,27 @@ def _abstract_eval(
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    nonzero = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+    nonzero = [not isinstance(tangent, compat.Zero) for tangent in tangents]
     return jvp_wrt(partial(_apply, **params), primals, nonzero, compress(tangents, nonzero))
 
 
 def _transpose(
     cotangents: Sequence[Tangent],
-    *operands: jax.Array | ad.UndefinedPrimal,
+    *operands: jax.Array | compat.UndefinedPrimal,
     forward: LinearFunction,
     backward: LinearFunction,
     num_residuals: int,
 ) -> list[jax.Array | None]:
-    used = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
+    used = [None if isinstance(cotangent, compat.Zero) else cotangent for cotangent in cotangents]
     if all(cotangent is None for cotangent in used):
         return [None] * len(operands)
     results = [*[None] * num_residuals, *backward(operands[:num_residuals], used)]
     pairs = zip(operands, results, strict=True)
-    return [result if ad.is_undefined_primal(x) else None for x, result in pairs]
+    return [result if compat.is_undefined_primal(x) else None for x, result in pairs]
 
 
 def _batch(
-    axis: BatchAxis,
+    axis: compat.BatchAxis,
     operands: Sequence[jax.Array],
     dims: Sequence[int | None],
     *,
@@ -108,7 +108,7 @@ _linear_map_p = Primitive("linear_map")
 _linear_map_p.multiple_results = True
 _linear_map_p.def_impl(_apply)
 _linear_map_p.def_effectful_abstract_eval(_abstract_eval)
-mlir.register_lowering(_linear_map_p, mlir.lower_fun(_apply))
-ad.primitive_jvps[_linear_map_p] = _jvp
-ad.primitive_transposes[_linear_map_p] = _transpose
-batching.fancy_primitive_batchers[_linear_map_p] = _batch
+compat.register_lowering(_linear_map_p, compat.lower_fun(_apply))
+compat.primitive_jvps[_linear_map_p] = _jvp
+compat.primitive_transposes[_linear_map_p] = _transpose
+compat.fancy_primitive_batchers[_linear_map_p] = _batch

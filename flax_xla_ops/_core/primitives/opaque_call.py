@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.primitives.linear_map import linear_map
 from flax_xla_ops._core.primitives.rules import jvp_wrt
 from flax_xla_ops._core.pytrees import replace_where
@@ -72,4 +73,4 @@ def _call_jvp(
 def _eval_jaxpr(jaxpr: Jaxpr, *operands: jax.Array) -> list[jax.Array]:
     """Evaluates ``jaxpr`` on its constants followed by its arguments."""
     num_consts = len(operands) - len(jaxpr.invars)
-    return jax.core.eval_jaxpr(jaxpr, operands[:num_consts], *operands[num_consts:])
+    return compat.eval_jaxpr(jaxpr, operands[:num_consts], *operands[num_consts:])

@@ -13,10 +13,10 @@ from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.jaxprs import call_replacing_primitive, call_rewritten
-from flax_xla_ops._core.primitives.rules import BatchAxis, Tangent, jvp_wrt, make_primitive
+from flax_xla_ops._core.primitives.rules import Tangent, jvp_wrt, make_primitive
 from flax_xla_ops._core.types import Aval, PyTree
 
 
@@ -39,8 +39,8 @@ class LoweringOverride:
         self._stock = stock
         self.primitive = make_primitive(f"{prefix}_{stock.name}", self._abstract_eval)
         self.primitive.multiple_results = stock.multiple_results
-        ad.primitive_jvps[self.primitive] = self._jvp
-        batching.fancy_primitive_batchers[self.primitive] = self._batch
+        compat.primitive_jvps[self.primitive] = self._jvp
+        compat.fancy_primitive_batchers[self.primitive] = self._batch
 
     def call(self, f: Callable[..., PyTree], *operands: PyTree, mapped: bool = False) -> PyTree:
         """Returns ``f(*operands)``, overriding the stock primitive at the top level of ``f``."""
@@ -73,7 +73,7 @@ class LoweringOverride:
     def _jvp(
         self, primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
     ) -> tuple[PyTree, PyTree]:
-        nonzero = [not isinstance(tangent, ad.Zero) for tangent in tangents]
+        nonzero = [not isinstance(tangent, compat.Zero) for tangent in tangents]
 
         def stock_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> PyTree:
             return jvp_wrt(partial(self.bind_stock, **params), primals, nonzero, tangents)
@@ -84,7 +84,11 @@ class LoweringOverride:
         return results, jax.tree.map(_replace_float0_with_zero, results, out_tangents)
 
     def _batch(
-        self, _: BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+        self,
+        _: compat.BatchAxis,
+        operands: Sequence[jax.Array],
+        dims: Sequence[int | None],
+        **params: Any,
     ) -> tuple[PyTree, PyTree]:
         if all(dim is None for dim in dims):
             results, out_dim = self.primitive.bind(*operands, **params), None
@@ -103,28 +107,28 @@ class BilinearOverride(LoweringOverride):
 
     def __init__(self, stock: Primitive, prefix: str = "tuned") -> None:
         super().__init__(stock, prefix)
-        ad.primitive_transposes[self.primitive] = self._transpose
+        compat.primitive_transposes[self.primitive] = self._transpose
 
     def _jvp(
         self, primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
     ) -> tuple[jax.Array, Tangent]:
         bind, (lhs, rhs) = partial(self.primitive.bind, **params), primals
         pairs = (tangents[0], rhs), (lhs, tangents[1])
-        terms = [bind(*pair) for pair in pairs if not any(isinstance(x, ad.Zero) for x in pair)]
+        terms = [bind(*pair) for pair in pairs if not any(isinstance(x, compat.Zero) for x in pair)]
         result = bind(lhs, rhs)
-        zero = ad.Zero(jax.typeof(result).to_tangent_aval())
-        return result, reduce(ad.add_tangents, terms, zero)
+        zero = compat.Zero(jax.typeof(result).to_tangent_aval())
+        return result, reduce(compat.add_tangents, terms, zero)
 
     def _transpose(
         self,
         cotangent: Tangent,
-        lhs: jax.Array | ad.UndefinedPrimal,
-        rhs: jax.Array | ad.UndefinedPrimal,
+        lhs: jax.Array | compat.UndefinedPrimal,
+        rhs: jax.Array | compat.UndefinedPrimal,
         **params: Any,
     ) -> tuple[jax.Array | None, jax.Array | None]:
-        if isinstance(cotangent, ad.Zero):
+        if isinstance(cotangent, compat.Zero):
             return None, None
-        wrt_lhs = ad.is_undefined_primal(lhs)
+        wrt_lhs = compat.is_undefined_primal(lhs)
         linear, known = (lhs, rhs) if wrt_lhs else (rhs, lhs)
 
         def stock_transpose(cotangent: jax.Array, known: jax.Array) -> jax.Array:
@@ -140,4 +144,4 @@ class BilinearOverride(LoweringOverride):
 def _replace_float0_with_zero(result: jax.Array, tangent: jax.Array) -> Tangent:
     """Returns ``tangent``, or the symbolic zero that JAX expects for an integer ``result``."""
     aval = jax.typeof(result).to_tangent_aval()
-    return ad.Zero(aval) if aval.dtype == jax.dtypes.float0 else tangent
+    return compat.Zero(aval) if aval.dtype == jax.dtypes.float0 else tangent

@@ -1,30 +1,21 @@
 """Builds a new primitive, and the derivative and batching rules that several share."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import compress
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.manual_axes import match_vma
 from flax_xla_ops._core.pytrees import replace_where
-from flax_xla_ops._core.types import Aval, PyTree, SpecEntry
+from flax_xla_ops._core.types import Aval, PyTree
 
-Tangent: TypeAlias = jax.Array | ad.Zero
+Tangent: TypeAlias = jax.Array | compat.Zero
 """A tangent or cotangent as a primitive's rules get it: an array, or a symbolic zero."""
-
-
-class BatchAxis(Protocol):
-    """What JAX tells a batching rule about the axis that ``vmap`` maps over."""
-
-    name: Hashable
-    size: int
-    spmd_name: tuple[Hashable, ...] | None
-    explicit_mesh_axis: SpecEntry
 
 
 def make_primitive(name: str, abstract_eval: Callable[..., Aval | Sequence[Aval]]) -> Primitive:
@@ -70,14 +61,14 @@ def def_transposes(forward: Primitive, backward: Primitive) -> None:
     the same parameters, and any further operands are integers, such as indices.
     """
     for primitive, other in (forward, backward), (backward, forward):
-        ad.primitive_jvps[primitive] = partial(_linear_jvp, primitive)
-        ad.primitive_transposes[primitive] = partial(_linear_transpose, other)
+        compat.primitive_jvps[primitive] = partial(_linear_jvp, primitive)
+        compat.primitive_transposes[primitive] = partial(_linear_transpose, other)
 
 
 def _linear_jvp(
     primitive: Primitive, primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
 ) -> tuple[jax.Array, jax.Array]:
-    tangent = ad.instantiate_zeros(tangents[0])
+    tangent = compat.instantiate_zeros(tangents[0])
     return (
         primitive.bind(*primals, **params),
         bind_matching_vma(primitive, tangent, *primals[1:], **params),
@@ -87,12 +78,12 @@ def _linear_jvp(
 def _linear_transpose(
     transpose: Primitive,
     cotangent: Tangent,
-    operand: ad.UndefinedPrimal,
+    operand: compat.UndefinedPrimal,
     *indices: jax.Array,
     **params: Any,
 ) -> list[jax.Array | None]:
     result = None
-    if not isinstance(cotangent, ad.Zero):
+    if not isinstance(cotangent, compat.Zero):
         result = bind_matching_vma(transpose, cotangent, *indices, **params)
         if jax.typeof(result).sharding.spec != operand.aval.sharding.spec:
             result = jax.reshard(result, operand.aval.sharding)
@@ -103,23 +94,26 @@ def def_leading_batching(primitive: Primitive) -> None:
     """Defines ``vmap`` for a primitive that accepts any number of leading batch dimensions."""
 
     def rule(
-        axis: BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+        axis: compat.BatchAxis,
+        operands: Sequence[jax.Array],
+        dims: Sequence[int | None],
+        **params: Any,
     ) -> tuple[jax.Array, int | None]:
         if all(dim is None for dim in dims):
             return primitive.bind(*operands, **params), None
         batched = [move_batch_first(x, dim, axis) for x, dim in zip(operands, dims, strict=True)]
         return bind_matching_vma(primitive, *batched, **params), 0
 
-    batching.fancy_primitive_batchers[primitive] = rule
+    compat.fancy_primitive_batchers[primitive] = rule
 
 
-def move_batch_first(x: jax.Array, dim: int | None, axis: BatchAxis) -> jax.Array:
+def move_batch_first(x: jax.Array, dim: int | None, axis: compat.BatchAxis) -> jax.Array:
     """Moves ``vmap``'s dimension ``dim`` to the front, or broadcasts one there if it is ``None``.
 
     That dimension is then sharded over the same Explicit axes as ``vmap``'s inputs.
     """
     if dim is None:
-        x, dim = batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
+        x, dim = compat.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
     x = jnp.moveaxis(x, dim, 0)
     batch_entry, *other_entries = jax.typeof(x).sharding.spec
     if axis.explicit_mesh_axis and batch_entry is None:

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from flax_xla_ops._core.primitives.rules import BatchAxis, Tangent
+from flax_xla_ops._core import compat
+from flax_xla_ops._core.primitives.rules import Tangent
 from flax_xla_ops._core.types import Function
 
 
@@ -100,12 +100,12 @@ def _store_on_cpu(x: jax.Array, *, threaded: bool) -> tuple[jax.Array, jax.Array
 def _store_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array], **params: Any
 ) -> tuple[list[jax.Array], list[Tangent]]:
-    zero = ad.Zero(jax.typeof(np.False_).to_tangent_aval())
+    zero = compat.Zero(jax.typeof(np.False_).to_tangent_aval())
     return _store_p.bind(*primals, **params), [zero, _store_p.bind(*tangents, **params)[1]]
 
 
 def _store_batch(
-    _: BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+    _: compat.BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
 ) -> tuple[list[jax.Array], list[int | None]]:
     return _store_p.bind(*operands, **params), [None, *dims]
 
@@ -115,8 +115,8 @@ _store_p = Primitive("store")
 _store_p.multiple_results = True
 _store_p.def_impl(lambda x, threaded: (np.False_, x))
 _store_p.def_abstract_eval(lambda x, threaded: (jax.typeof(np.False_), x))
-mlir.register_lowering(_store_p, mlir.lower_fun(_store_p.impl))
-mlir.register_lowering(_store_p, mlir.lower_fun(_store_on_cpu), platform="cpu")
-ad.primitive_jvps[_store_p] = _store_jvp
-ad.primitive_transposes[_store_p] = lambda cotangents, x, threaded: cotangents[1:]
-batching.fancy_primitive_batchers[_store_p] = _store_batch
+compat.register_lowering(_store_p, compat.lower_fun(_store_p.impl))
+compat.register_lowering(_store_p, compat.lower_fun(_store_on_cpu), platform="cpu")
+compat.primitive_jvps[_store_p] = _store_jvp
+compat.primitive_transposes[_store_p] = lambda cotangents, x, threaded: cotangents[1:]
+compat.fancy_primitive_batchers[_store_p] = _store_batch

@@ -14,12 +14,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad, batching
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.meshes import constrain_unsharded, resolve_mesh
 from flax_xla_ops._core.primitives.linear_map import linear_map
 from flax_xla_ops._core.primitives.rules import (
-    BatchAxis,
     Tangent,
     bind_matching_vma,
     make_primitive,
@@ -202,16 +201,16 @@ def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Tangent], **params: Any
 ) -> tuple[jax.Array, jax.Array]:
     num_arrays = params["num_arrays"]
-    operands = [*map(ad.instantiate_zeros, tangents[:num_arrays]), *primals[num_arrays:]]
+    operands = [*map(compat.instantiate_zeros, tangents[:num_arrays]), *primals[num_arrays:]]
     return _block_p.bind(*primals, **params), bind_matching_vma(_block_p, *operands, **params)
 
 
 def _transpose(
     cotangent: Tangent, *operands: Any, fn: Implementation, num_arrays: int, **_: Any
 ) -> list[jax.Array | None]:
-    if isinstance(cotangent, ad.Zero):
+    if isinstance(cotangent, compat.Zero):
         return [None] * len(operands)
-    avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in operands]
+    avals = [x.aval if compat.is_undefined_primal(x) else jax.typeof(x) for x in operands]
 
     def pull_back(
         index: int, cotangent: jax.Array, *starts: jax.Array, partitioning: AutoPartitioning
@@ -231,11 +230,13 @@ def _transpose(
             spec=avals[index].sharding.spec,
         )
 
-    return [transpose_wrt(i) if ad.is_undefined_primal(x) else None for i, x in enumerate(operands)]
+    return [
+        transpose_wrt(i) if compat.is_undefined_primal(x) else None for i, x in enumerate(operands)
+    ]
 
 
 def _batch(
-    axis: BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
+    axis: compat.BatchAxis, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
 ) -> tuple[jax.Array, int | None]:
     if all(dim is None for dim in dims):
         return _block_p.bind(*operands, **params), None
@@ -253,6 +254,6 @@ def _batch(
 
 _block_p = make_primitive("block", _abstract_eval)
 register_lowering(_block_p, _lower)
-ad.primitive_jvps[_block_p] = _jvp
-ad.primitive_transposes[_block_p] = _transpose
-batching.fancy_primitive_batchers[_block_p] = _batch
+compat.primitive_jvps[_block_p] = _jvp
+compat.primitive_transposes[_block_p] = _transpose
+compat.fancy_primitive_batchers[_block_p] = _batch

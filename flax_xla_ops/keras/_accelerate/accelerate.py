@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.keras._accelerate.copy_layer import (
     copy_from_config,
@@ -15,7 +16,7 @@ from flax_xla_ops.keras._accelerate.copy_layer import (
     try_copy_state,
 )
 from flax_xla_ops.keras._accelerate.diagnostics import diagnose, has_faster_replacement
-from flax_xla_ops.keras._introspection import flatten_layers, get_sublayers, is_builtin
+from flax_xla_ops.keras._introspection import flatten_layers, is_builtin
 from flax_xla_ops.keras._registry import REPLACEMENTS
 from flax_xla_ops.keras._sharding.per_shard import PerShard
 
@@ -151,10 +152,8 @@ class _Cloner:
             self._note_if_slow(operation, args, kwargs)
             return outputs
 
-        optional = {id(x.output): x.optional for x in model.layers if hasattr(x, "batch_shape")}
-        inputs = keras.tree.map_structure(
-            lambda x: _clone_input(x, optional.get(id(x), False)), model.input
-        )
+        optional = set(map(id, compat.find_optional_inputs(model)))
+        inputs = keras.tree.map_structure(lambda x: _clone_input(x, id(x) in optional), model.input)
         # Given a compiled model, clone_model compiles the clone, and fails on an unregistered loss.
         uncompiled = keras.Model(model.input, model.output, name=model.name)
         return keras.models.clone_model(uncompiled, inputs, self.clone, call)
@@ -182,7 +181,7 @@ def _is_container(layer: keras.Layer) -> bool:
 
 def _iter_leaf_layers(layer: keras.Layer) -> Iterator[keras.Layer]:
     if _is_container(layer):
-        for sublayer in get_sublayers(layer):
+        for sublayer in compat.get_sublayers(layer):
             yield from _iter_leaf_layers(sublayer)
     else:
         yield layer

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
+from flax_xla_ops._core import compat
 from flax_xla_ops.keras._introspection import flatten_layers
 from flax_xla_ops.keras._registry import REPLACEMENTS
 
@@ -53,7 +54,7 @@ def try_copy_state(layer: keras.Layer, copy: keras.Layer) -> bool:
     copy_values(pairs)
     for new_layer in new_layers:
         if isinstance(new_layer, keras.layers.Normalization):
-            new_layer.finalize_state()  # it computes with a snapshot of its weights
+            compat.refresh_normalization(new_layer)
     return all(map(_has_same_settings, old_layers, new_layers))
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import keras
+from jax import lax
 
 from flax_xla_ops._core.jaxprs import collect_primitives
 from flax_xla_ops._core.types import PyTree
@@ -11,10 +12,10 @@ from flax_xla_ops.keras._introspection import flatten_layers, is_builtin
 from flax_xla_ops.keras._registry import REPLACEMENTS
 
 _SLOW_PRIMITIVES = {
-    "conv_general_dilated": "convolution",
-    "reduce_window_max": "pooling",
-    "reduce_window_min": "pooling",
-    "reduce_window_sum": "pooling",
+    lax.conv_general_dilated_p: "convolution",
+    lax.reduce_window_max_p: "pooling",
+    lax.reduce_window_min_p: "pooling",
+    lax.reduce_window_sum_p: "pooling",
 }
 # Keras's own layers convolve or pool only if their name holds one of these. Tracing all is slow.
 _WINDOWED_CLASS_WORDS = ("Conv", "Pool", "Blur", "Sharpness", "Elastic", "Spectrogram")
@@ -95,5 +96,5 @@ def _find_slow_ops(
         i: jax.ShapeDtypeStruct([64 if n is None else n for n in x.shape], x.dtype)
         for i, x in symbolic.items()
     }
-    names = {primitive.name for primitive in collect_primitives(jax.make_jaxpr(call)(avals).jaxpr)}
-    return sorted({kind for name, kind in _SLOW_PRIMITIVES.items() if name in names})
+    used = collect_primitives(jax.make_jaxpr(call)(avals).jaxpr)
+    return sorted({kind for primitive, kind in _SLOW_PRIMITIVES.items() if primitive in used})

@@ -37,7 +37,7 @@ def apply_bias_and_activation(layer: keras.Layer, y: jax.Array) -> jax.Array:
     if layer.bias is not None:
         bias = read_variable(layer.bias)
         if is_channels_first(layer):
-            bias = bias.reshape(-1, *[1] * layer.rank)
+            bias = bias.reshape(-1, *[1] * len(layer.kernel_size))
         y = add_bias(y, bias)
     return _apply_activation(layer.activation, y)
 

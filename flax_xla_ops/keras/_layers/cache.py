@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import keras
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.types import Shape
 from flax_xla_ops._layers.cache import buffer
 from flax_xla_ops._layers.cache.append import parse_buffer_shape
-from flax_xla_ops.keras._introspection import is_inferring_shapes
 from flax_xla_ops.keras._registry import register_serializable
 from flax_xla_ops.keras._sharding.mesh import get_keras_mesh, put_on_keras_mesh
 from flax_xla_ops.keras._sharding.specs import deserialize_specs, serialize_specs
@@ -67,7 +67,7 @@ class DynamicUpdateSlice(keras.Layer):
 
     def call(self, inputs: jax.Array, lengths: ArrayLike | None = None) -> jax.Array:
         """Appends ``inputs``, or each row's first ``lengths`` entries, and returns the buffer."""
-        if is_inferring_shapes(inputs):
+        if compat.is_inferring_shapes(inputs):
             return read_variable(self.buffer)
         entries = put_on_keras_mesh(read_variable(self.buffer))
         position = put_on_keras_mesh(read_variable(self.position))

@@ -112,7 +112,7 @@ class _SeparableConvMixin:
         y = ops.conv_general_dilated(
             y,
             read_variable(self.pointwise_kernel),
-            (1,) * self.rank,
+            (1,) * len(self.kernel_size),
             "VALID",
             dimension_numbers=_get_dimension_numbers(self),
         )
@@ -238,7 +238,7 @@ def _convolve_depthwise(layer: keras.Layer, x: jax.Array, kernel: jax.Array) -> 
 
 
 def _get_dimension_numbers(layer: keras.Layer) -> tuple[str, str, str]:
-    spatial = "DHW"[-layer.rank :]
+    spatial = "DHW"[-len(layer.kernel_size) :]
     data = f"NC{spatial}" if is_channels_first(layer) else f"N{spatial}C"
     return data, f"{spatial}IO", data
 

@@ -1,7 +1,8 @@
 """``Dense``, ``EinsumDense`` and ``Embedding``.
 
 Keras quantizes a subclass only if it defines ``_quantization_geometry`` itself, as
-``keras.src.quantizers.geometry`` documents. A quantized layer runs Keras's own code.
+``test_keras_quantizes_a_subclass_that_defines_its_geometry`` checks. A quantized layer runs Keras's
+own code.
 """
 
 from typing import Any

@@ -3,6 +3,7 @@
 import jax
 import keras
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._layers.random_keys import find_mask_axes, fold_in_axes
 from flax_xla_ops.keras._registry import register_replacement
 
@@ -35,5 +36,5 @@ class Dropout(keras.layers.Dropout):
             sizes = (1,) * (inputs.ndim - len(self.noise_shape)) + tuple(self.noise_shape)
             broadcast_dims = [dim for dim, size in enumerate(sizes) if size == 1]
         mask_shape = [1 if dim in broadcast_dims else n for dim, n in enumerate(inputs.shape)]
-        key = fold_in_axes(self.seed_generator.next(), find_mask_axes(inputs, broadcast_dims))
+        key = fold_in_axes(compat.draw_seed(self), find_mask_axes(inputs, broadcast_dims))
         return keras.random.dropout(inputs, self.rate, mask_shape, seed=key)

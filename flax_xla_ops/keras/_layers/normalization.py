@@ -81,7 +81,10 @@ class BatchNormalization(keras.layers.BatchNormalization):
         return y
 
     def _moments(self, inputs: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        """Returns the batch's mean and variance. Stock's renormalisation calls this too."""
+        """Returns the batch's mean and variance.
+
+        Stock calls this too: see ``test_keras_renormalisation_calls_moments``.
+        """
         moving_stats = read_variable(self.moving_mean), read_variable(self.moving_variance)
 
         def compute_moments(
@@ -109,7 +112,11 @@ class BatchNormalization(keras.layers.BatchNormalization):
         assign_variable(variable, old * self.momentum + new * (1.0 - self.momentum))
 
     def _get_norm_options(self) -> dict[str, Any]:
-        return {"count": self.moving_mean.shape[0], "axis": self.axis, "epsilon": self.epsilon}
+        return {
+            "num_features": self.moving_mean.shape[0],
+            "axis": self.axis,
+            "epsilon": self.epsilon,
+        }
 
 
 @register_replacement

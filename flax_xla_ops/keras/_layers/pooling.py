@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import keras
 
 from flax_xla_ops import ops
+from flax_xla_ops._core import compat
 from flax_xla_ops.keras._layers.data_format import check_layer_needs_no_halo, is_channels_first
 from flax_xla_ops.keras._registry import register_replacement
 
@@ -14,7 +15,7 @@ class _PoolingMixin:
         """Returns the pooled ``inputs``. Unlike stock, it raises if no window fits in them."""
         x = jnp.moveaxis(inputs, 1, -1) if is_channels_first(self) else inputs
         window = (self.pool_size, self.strides, self.padding.upper())
-        if self.pool_mode == "max":
+        if compat.is_max_pooling(self):
             y = ops.max_pool(x, *window)
         else:
             y = ops.avg_pool(x, *window, count_include_pad=self.padding == "valid")

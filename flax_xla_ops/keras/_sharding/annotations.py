@@ -6,10 +6,10 @@ import jax
 import keras
 
 from flax_xla_ops import spmd
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.manual_axes import to_axis_tuple
 from flax_xla_ops._core.specs import check_is_spec
 from flax_xla_ops._core.types import AxisNames, PyTree
-from flax_xla_ops.keras._introspection import is_inferring_shapes
 from flax_xla_ops.keras._registry import register_serializable
 from flax_xla_ops.keras._sharding.mesh import put_on_keras_mesh
 from flax_xla_ops.keras._sharding.specs import deserialize_specs, serialize_specs
@@ -45,7 +45,7 @@ class Sharding(keras.Layer):
 
     def call(self, inputs: PyTree) -> PyTree:
         """Returns ``inputs``, an array or a list or dict of them, sharded by ``spec``."""
-        if is_inferring_shapes(inputs):
+        if compat.is_inferring_shapes(inputs):
             return inputs
         return spmd.shard(jax.tree.map(put_on_keras_mesh, inputs), self.spec, self.grad_spec)
 

@@ -3,13 +3,14 @@
 import jax
 import keras
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.meshes import resolve_mesh
 
 
 def get_keras_mesh() -> jax.sharding.Mesh | None:
     """Returns the mesh of the current Keras distribution, if there is one."""
     distribution = keras.distribution.distribution()
-    return None if distribution is None else distribution.device_mesh.backend_mesh
+    return None if distribution is None else compat.get_backend_mesh(distribution)
 
 
 def put_on_keras_mesh(x: jax.Array) -> jax.Array:

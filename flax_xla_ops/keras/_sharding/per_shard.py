@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import keras
 
+from flax_xla_ops._core import compat
+from flax_xla_ops._core.compat import Cell
 from flax_xla_ops._core.manual_axes import to_axis_tuple
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import broadcast_specs
 from flax_xla_ops._core.types import AxisNames, PyTree
-from flax_xla_ops.keras._introspection import flatten_layers, is_inferring_shapes
+from flax_xla_ops.keras._introspection import flatten_layers
 from flax_xla_ops.keras._registry import register_serializable
 from flax_xla_ops.keras._sharding.masks import attach_mask
 from flax_xla_ops.keras._sharding.mesh import get_keras_mesh, put_on_keras_mesh
-from flax_xla_ops.keras._sharding.shard_call import CallInfo, Cell, ShardCall
+from flax_xla_ops.keras._sharding.shard_call import CallInfo, ShardCall
 from flax_xla_ops.keras._sharding.specs import deserialize_specs, serialize_specs, tuples_to_lists
 from flax_xla_ops.keras._variables import assign_variable, read_variable
 from flax_xla_ops.spmd._shards.map_over_shards import map_over_shards
@@ -97,7 +99,7 @@ class PerShard(keras.Layer):
         Returns:
             The inner layer's outputs as full arrays, with their masks attached.
         """
-        if is_inferring_shapes(inputs):
+        if compat.is_inferring_shapes(inputs):
             with jax.sharding.use_abstract_mesh(_EMPTY_MESH):
                 return self.layer(inputs)
         specs = deserialize_specs(json.loads(self._specs_json))
@@ -129,7 +131,8 @@ class PerShard(keras.Layer):
             if state[name].value is not old_values[name]:
                 assign_variable(variable, state[name].value)
         if info.losses:
-            # Keras identifies losses by id(), so they must stay alive or their ids could be reused.
+            # Keras identifies losses by id(), so they must stay alive or their ids could be reused
+            # (test_keras_tracks_losses_by_id).
             self._inner_losses = info.losses
             self.add_loss(shard_call.loss.value)
         pairs = jax.tree.leaves(results, lambda node: isinstance(node, tuple))
@@ -156,7 +159,7 @@ class PerShard(keras.Layer):
                 return keras.KerasTensor([size if n is None else n for n in x.shape], x.dtype)
 
             static_inputs = keras.tree.map_structure(fill_shape, inputs)
-            return keras.Operation.compute_output_spec(self, static_inputs)
+            return compat.trace_output_spec(self, static_inputs)
 
         def merge_shapes(a: keras.KerasTensor, b: keras.KerasTensor) -> keras.KerasTensor:
             sizes = zip(a.shape, b.shape, strict=True)
@@ -166,7 +169,7 @@ class PerShard(keras.Layer):
             traces = [trace_with_size(rows * device_count) for rows in (32, 64)]
             return keras.tree.map_structure(merge_shapes, *traces)
         except ValueError:  # the layer may accept only one size, as DynamicUpdateSlice does
-            return keras.Operation.compute_output_spec(self, inputs)
+            return compat.trace_output_spec(self, inputs)
 
     def get_config(self) -> dict[str, Any]:
         """Returns the constructor's arguments, with the inner layer and the specs as JSON."""

@@ -11,34 +11,19 @@ import keras
 from jax.tree_util import PyTreeDef
 
 from flax_xla_ops import spmd
+from flax_xla_ops._core import compat
+from flax_xla_ops._core.compat import Cell
 from flax_xla_ops._core.manual_axes import axis_size, varying_axes
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops._layers.per_shard import get_sharded_axes, is_stock_batch_norm_wrong
 from flax_xla_ops._layers.random_keys import fold_in_axes
-from flax_xla_ops.keras._introspection import flatten_layers, get_sublayers, is_builtin
+from flax_xla_ops.keras._introspection import flatten_layers, is_builtin
 from flax_xla_ops.keras._layers.dropout import Dropout
 from flax_xla_ops.keras._layers.normalization import BatchNormalization
 from flax_xla_ops.keras._sharding.masks import attach_mask, get_expanded_mask
 from flax_xla_ops.keras._sharding.specs import tuples_to_lists
 from flax_xla_ops.keras._variables import bind_variables
 from flax_xla_ops.spmd._shards.context import ShardContext, get_shard_context
-
-
-@jax.tree_util.register_dataclass
-@dataclass(eq=False)
-class Cell:
-    """A mutable value that ``spmd`` carries into per-shard code, and back out if it is replaced.
-
-    ``spmd`` treats it as a variable because it has these two methods, as NNX's variables do.
-    """
-
-    value: jax.Array
-
-    def get_raw_value(self) -> jax.Array:
-        return self.value
-
-    def set_raw_value(self, value: jax.Array) -> None:
-        self.value = value
 
 
 @dataclass(eq=False)
@@ -88,7 +73,10 @@ class ShardCall:
             for variable, cell in zip(variables, cells, strict=True)
         ]
         inputs = jax.tree.unflatten(info.input_treedef, map(attach_mask, arrays, masks))
-        with bind_variables(variables, values) as scope, _skip_input_checks(info.layer, context):
+        with (
+            bind_variables(variables, values) as (scope, losses),
+            _skip_input_checks(info.layer, context),
+        ):
             outputs = info.layer(inputs, **info.kwargs)
 
         updated_ids = set()
@@ -96,12 +84,12 @@ class ShardCall:
             if (new := scope.get_current_value(variable)) is not old:
                 updated_ids.add(id(variable))
                 # Each shard's seed is a hash of the shared one, so advancing that renews them all.
-                cell.value = cell.value.at[1].add(1) if id(variable) in seed_ids else new
+                cell.value = compat.advance_seed(cell.value) if id(variable) in seed_ids else new
         if sharded_axes:
             _check_stock_layers(info.layer, updated_ids, sharded_axes)
-        if scope.losses:
-            info.losses = scope.losses
-            total = jnp.asarray(sum(map(jnp.sum, scope.losses)))
+        if losses:
+            info.losses = losses
+            total = jnp.asarray(sum(map(jnp.sum, losses)))
             self.loss.value = _average_over_shards(total, context)
         info.output_treedef = jax.tree.structure(outputs)
         return jax.tree.map(lambda y: (y, get_expanded_mask(y)), tuples_to_lists(outputs))
@@ -138,7 +126,7 @@ def _check_stock_layers(
     layers = flatten_layers(root)
     # Users cannot replace the Dropout inside Keras's attention, so it runs on its shard's seed.
     builtins = (x for x in layers if is_builtin(x) and not isinstance(x, keras.Model))
-    exempt_ids = {id(sublayer) for layer in builtins for sublayer in get_sublayers(layer)}
+    exempt_ids = {id(sublayer) for layer in builtins for sublayer in compat.get_sublayers(layer)}
     for layer in layers:
         if updated_ids.isdisjoint(map(id, layer.variables)):
             continue

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.primitives.rules import (
     bind_matching_vma,
     def_leading_batching,
@@ -93,6 +93,6 @@ def _extreme_jvp(
     )
 
 
-ad.defjvp(extreme_p, _extreme_jvp)
-ad.defjvp(argmax_p, None)
+compat.defjvp(extreme_p, _extreme_jvp)
+compat.defjvp(argmax_p, None)
 def_transposes(gather_p, scatter_p)

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.lax import GatherScatterMode, ScatterDimensionNumbers
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import to_hashable
 from flax_xla_ops._core.meshes import auto_partition
 from flax_xla_ops._core.scalar_function import ScalarFunction
@@ -69,7 +70,7 @@ def scatter(
         [42  7]
     """
     hints = ("indices_are_sorted", indices_are_sorted), ("unique_indices", unique_indices)
-    mode = GatherScatterMode.from_any(GatherScatterMode.FILL_OR_DROP if mode is None else mode)
+    mode = compat.parse_scatter_mode(GatherScatterMode.FILL_OR_DROP if mode is None else mode)
 
     def run(operand: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
         combine = trace_reducer("update_computation", update_computation, operand)

@@ -10,8 +10,8 @@ from itertools import compress
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import partial_eval
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops._core.pytrees import replace_where
 from flax_xla_ops.ops._while_loop.checkpointing import fold_backwards
@@ -94,7 +94,7 @@ def _find_needed_operands(loop: TracedLoop, used: list[bool]) -> list[bool]:
     A residual norm that only the condition reads is not among them. That matters, because
     its derivative is infinite once the loop has converged.
     """
-    _, read = partial_eval.dce_jaxpr(loop.body_jaxpr.jaxpr, used)
+    _, read = compat.dce_jaxpr(loop.body_jaxpr.jaxpr, used)
     used_or_read = [a or b for a, b in zip(used, read[loop.body_nconsts :], strict=True)]
     if used_or_read != used:
         return _find_needed_operands(loop, used_or_read)

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import primitives
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import parse_int
 from flax_xla_ops._core.jaxprs import call_replacing_primitive
 from flax_xla_ops._core.primitives.linear_map import linear_map
@@ -63,7 +64,8 @@ def while_loop(
         if any(isinstance(jax.typeof(x), jax.ref.AbstractRef) for x in operands):
             # A step that writes to a Ref cannot be recomputed.
             return primitives.while_p.bind(*operands, **params)
-        return _jitted_loop(TracedLoop(while_loop, checkpoints, **params), *operands)
+        loop = TracedLoop(while_loop, checkpoints, *compat.unpack_while_params(params))
+        return _jitted_loop(loop, *operands)
 
     stock = partial(lax.while_loop, cond_fun, body_fun)
     return call_replacing_primitive(primitives.while_p, bind_differentiable, stock, init_val)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_xla_ops._core.pytrees import is_variable
+from flax_xla_ops._core import compat
 
 ATOMIC_TYPES = frozenset({NoneType, bool, int, str, type, FunctionType})
 """Common types that are never searched."""
@@ -24,14 +24,9 @@ def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | jax.Ref)
 
 
-def is_nnx_object(x: object) -> bool:
-    """Returns whether ``x`` is an NNX module, optimizer or ``Rngs``, be it a pytree or not."""
-    return type(type(x)).__module__.startswith("flax.nnx") and not is_variable(x)
-
-
 def is_state(x: object) -> bool:
     """Returns whether ``x`` is a JAX array, or an NNX variable or object."""
-    return is_variable(x) or is_nnx_object(x) or isinstance(x, jax.Array)
+    return compat.is_variable(x) or compat.is_nnx_object(x) or isinstance(x, jax.Array)
 
 
 def is_plain_object(x: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from flax_xla_ops._core.pytrees import is_variable
+from flax_xla_ops._core import compat
 from flax_xla_ops.rewrite._arguments.contents import ATOMIC_TYPES, is_array
 from flax_xla_ops.rewrite._arguments.nodes import NodeType, TracedNumber, flatten_node
 from flax_xla_ops.rewrite._arguments.statics import Static
@@ -79,7 +79,7 @@ class Flattener:
             return Static(type(x), x)
         if (slot := self._slots.get(id(x))) is not None:
             return slot
-        if type(x) is TracedNumber or (not is_variable(x) and self._is_traced(x)):
+        if type(x) is TracedNumber or (not compat.is_variable(x) and self._is_traced(x)):
             self.arrays.append(x.value if type(x) is TracedNumber else x)
             return Slot(True, len(self.arrays) - 1)
         if (flat_node := flatten_node(x)) is None:
@@ -156,7 +156,7 @@ def run_on_copies(call_def: CallDef, *arrays: jax.Array) -> FlatOutput:
             del output_def.objects[number]
         elif node_type is not new.node_type or not node_type.can_update(old.aux_data, new.aux_data):
             raise _mutation_error(
-                f"{'the metadata of ' * is_variable(copy)}a {type(copy).__name__}"
+                f"{'the metadata of ' * compat.is_variable(copy)}a {type(copy).__name__}"
             )
     return after.arrays[len(arrays) :], output_def
 

@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 import jax
 from jax.tree_util import KeyPath, PyTreeDef
 
-from flax_xla_ops._core.pytrees import is_variable
+from flax_xla_ops._core import compat
 from flax_xla_ops.rewrite._arguments.contents import (
     contains,
     get_members,
     is_array,
-    is_nnx_object,
     is_plain_object,
     is_state,
 )
@@ -63,7 +62,10 @@ class _Dict(NodeType):
 
 
 class _Object(NodeType):
-    """A plain or NNX object. Its ``aux_data`` is its class and the names of its attributes."""
+    """A plain or NNX object. Its ``aux_data`` is its class and the names of its attributes.
+
+    See ``test_nnx_object_is_rebuilt_from_its_vars``.
+    """
 
     def make_empty(self, aux_data: Any) -> Any:
         return aux_data[0].__new__(aux_data[0])
@@ -88,7 +90,7 @@ class _FrozenPytree(_Pytree):
 
 class _Variable(_Pytree):
     def update(self, node: Any, aux_data: Any, children: list[Any]) -> None:
-        node.set_raw_value(*children)
+        compat.set_raw_value(node, *children)
 
     def can_update(self, aux_data: Any, new_aux_data: Any) -> bool:
         return aux_data == new_aux_data
@@ -135,7 +137,7 @@ def flatten_node(x: Any) -> FlatNode | None:
         return _LIST, None, x
     if type(x) is dict:
         return _DICT, tuple(x), x.values()
-    if not is_nnx_object(x):
+    if not compat.is_nnx_object(x):
         keyed_children, treedef = jax.tree.flatten_with_path(x, lambda child: child is not x)
         if not keyed_children or keyed_children[0][1] is not x:
             return _flatten_pytree(x, treedef, keyed_children)
@@ -154,7 +156,7 @@ def flatten_node(x: Any) -> FlatNode | None:
 def _flatten_pytree(
     x: Any, treedef: PyTreeDef, keyed_children: Sequence[tuple[KeyPath, Any]]
 ) -> FlatNode:
-    x_is_variable = is_variable(x)
+    x_is_variable = compat.is_variable(x)
 
     def mark_traced_number(path: KeyPath, value: Any) -> Any:
         if type(value) not in (int, float):

@@ -141,7 +141,8 @@ def permute_devices(x: jax.Array, axes: BoundAxes, pairs: Sequence[tuple[int, in
     """Sends ``x`` from each source to its target. A device that is not a target gets zeros."""
     if not axes or not pairs:
         return x if pairs else jnp.zeros_like(cast_to_varying(x, axes))
-    # lax numbers the devices in the mesh's order of axes, whatever order it is given.
+    # lax numbers the devices in the mesh's order of axes, and ignores or refuses any other
+    # (test_ppermute_numbers_devices_in_mesh_order).
     names = jax.sharding.get_abstract_mesh().axis_names
     mesh_order = tuple(sorted(axes, key=lambda axis: names.index(axis) if axis in names else -1))
     grid = np.arange(axis_size(axes)).reshape([axis_size((axis,)) for axis in mesh_order])

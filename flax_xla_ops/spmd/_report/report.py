@@ -178,6 +178,7 @@ def _find_mesh_shape(
 
 
 def _to_collective(instruction: hlo.CollectiveInstruction, fn: Callable[..., Any]) -> Collective:
+    # See test_transposed_operations_are_named_transpose.
     is_backward = re.search(r"(?:^|[/(])transpose\(", instruction.scope)
     # XLA records no source line when it reshards an argument or an output.
     source = instruction.source or _locate_definition(fn)

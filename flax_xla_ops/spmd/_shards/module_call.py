@@ -4,24 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
 from types import MethodType
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 from jax.tree_util import GetAttrKey, KeyPath
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.meshes import colocate
-from flax_xla_ops._core.pytrees import has_same_leaves, is_variable
+from flax_xla_ops._core.pytrees import has_same_leaves
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.spmd._shards.context import ShardContext, merge_contexts, use_shard_context
 from flax_xla_ops.spmd._shards.shards import is_shards, run_on_shards
 from flax_xla_ops.spmd._shards.state import join_state, split_state
-
-
-class Variable(Protocol):
-    """A pytree that holds mutable state, as ``nnx.Variable`` does."""
-
-    def get_raw_value(self) -> PyTree: ...
-    def set_raw_value(self, value: PyTree) -> None: ...
 
 
 class ModuleCall:
@@ -53,9 +47,11 @@ class ModuleCall:
         leaves, self._treedef = jax.tree.flatten_with_path(self._call, visit)
         self._leaves = [x for _, x in leaves]
         # A shared variable gets one slot. A dict keeps the slots in one order in every process.
-        slots = {id(x): _Slot(x, path, specs.get(id(x))) for path, x in leaves if is_variable(x)}
+        slots = {
+            id(x): _Slot(x, path, specs.get(id(x))) for path, x in leaves if compat.is_variable(x)
+        }
         self._slots = list(slots.values())
-        self.values = [x for x in self._leaves if not is_variable(x)]
+        self.values = [x for x in self._leaves if not compat.is_variable(x)]
         self.shards = list(filter(is_shards, jax.tree.leaves(self._leaves, is_shards)))
 
     def run(self, context: ShardContext) -> PyTree:
@@ -66,7 +62,7 @@ class ModuleCall:
                 return f(*args, **kwargs)
             with use_shard_context(context):
                 return f(*args, **kwargs)
-        state = [slot.variable.get_raw_value() for slot in self._slots]
+        state = [compat.get_raw_value(slot.variable) for slot in self._slots]
         leaves, treedef = jax.tree.flatten((self.values, state))
         values, state = jax.tree.unflatten(treedef, colocate(leaves))
         state = [slot.split(value, context) for slot, value in zip(self._slots, state, strict=True)]
@@ -80,7 +76,7 @@ class ModuleCall:
         # Join every update before writing any, so that an error leaves the modules unchanged.
         joined = {i: self._slots[i].join(value) for i, value in updates.items()}
         for i, value in joined.items():
-            self._slots[i].variable.set_raw_value(value)
+            compat.set_raw_value(self._slots[i].variable, value)
         return result
 
     def _run_locally(
@@ -90,18 +86,18 @@ class ModuleCall:
         pairs = zip(self._slots, state, strict=True)
         copies = {id(slot.variable): slot.copy_with(value) for slot, value in pairs}
         remaining = iter(values)
-        leaves = [copies[id(x)] if is_variable(x) else next(remaining) for x in self._leaves]
+        leaves = [copies[id(x)] if compat.is_variable(x) else next(remaining) for x in self._leaves]
         f, args, kwargs = call = jax.tree.unflatten(self._treedef, leaves)
         result = f(*args, **kwargs)
 
         known = set(map(id, leaves))
         for path, x in jax.tree.leaves_with_path(call, is_shards_or_variable):
-            if id(x) not in known and (is_variable(x) or _is_array_attribute(path, x)):
+            if id(x) not in known and (compat.is_variable(x) or _is_array_attribute(path, x)):
                 raise ValueError(
                     f"Per-shard code set {_format_path(path)}, which would be lost. Return the "
                     "value, or keep it in a variable that exists beforehand."
                 )
-        new_state = [copy.get_raw_value() for copy in copies.values()]
+        new_state = [compat.get_raw_value(copy) for copy in copies.values()]
         return result, {i: x for i, x in enumerate(new_state) if not has_same_leaves(x, state[i])}
 
 
@@ -109,11 +105,11 @@ class ModuleCall:
 class _Slot:
     """One variable of a call, with its path in the call and its spec."""
 
-    variable: Variable
+    variable: PyTree
     path: KeyPath
     spec: jax.P | None
 
-    def copy_with(self, value: PyTree) -> Variable:
+    def copy_with(self, value: PyTree) -> PyTree:
         treedef = jax.tree.structure(self.variable, is_shards)
         return jax.tree.unflatten(treedef, jax.tree.leaves(value))
 
@@ -123,13 +119,13 @@ class _Slot:
         return split_state(_format_path(self.path), value, self.spec, context)
 
     def join(self, value: PyTree) -> PyTree:
-        if is_shards(self.variable.get_raw_value()):
+        if is_shards(compat.get_raw_value(self.variable)):
             return value
         return join_state(_format_path(self.path), value, self.spec)
 
 
 def is_shards_or_variable(x: Any) -> bool:
-    return is_shards(x) or is_variable(x)
+    return is_shards(x) or compat.is_variable(x)
 
 
 def _is_array_attribute(path: KeyPath, x: Any) -> bool:

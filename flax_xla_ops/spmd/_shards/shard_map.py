@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.dtypes import is_low_precision, upcast
 from flax_xla_ops._core.jaxprs import call_rewritten, make_call_eqn
 from flax_xla_ops._core.meshes import put_on_mesh
@@ -16,9 +17,6 @@ from flax_xla_ops._core.primitives.opaque_call import opaque_call
 from flax_xla_ops._core.specs import axes_per_dim, count_shards, entry_axes, spec_from_axes
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.spmd._shards.context import ShardContext
-
-# The primitives that reduce over devices, or whose transposes do.
-_REDUCTIONS = {"psum_invariant", "pvary", "pmax", "pmin", "reduce_scatter", "all_gather"}
 
 
 def safe_shard_map(
@@ -89,7 +87,7 @@ def _drop_trivial_psum(axes: frozenset[str], eqn: JaxprEqn) -> JaxprEqn | None:
 
     Under ``vmap``, ``psum`` has no gradient for an operand that Explicit axes split.
     """
-    if eqn.primitive is lax.psum_p and axes.issuperset(eqn.params["axes"]):
+    if eqn.primitive is lax.psum_p and axes.issuperset(compat.get_psum_axes(eqn)):
         return make_call_eqn(jnp.copy, eqn)
     return None
 
@@ -99,9 +97,9 @@ def _upcast_reduction(eqn: JaxprEqn) -> JaxprEqn | None:
 
     XLA's CPU backend aborts on a low-precision one unless every axis is manual.
     """
-    if eqn.primitive.name == "shard_map":
+    if eqn.primitive.name == compat.SHARD_MAP:
         return eqn
-    if eqn.primitive.name not in _REDUCTIONS:
+    if eqn.primitive.name not in compat.DEVICE_REDUCTIONS:
         return None
     operand: Any = eqn.invars[0]
     if not is_low_precision(dtype := operand.aval.dtype):

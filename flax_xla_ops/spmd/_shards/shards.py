@@ -225,7 +225,8 @@ def run_on_shards(
         if isinstance(x, Shards | jax.Array)
     }
     # Only tracing shows which axes each output varies over, so the body fills these two lists.
-    # That works because shard_map reads out_specs after it has called the body.
+    # That works because shard_map reads out_specs after it has called the body
+    # (test_shard_map_reads_out_specs_after_tracing).
     out_specs: list[jax.P] = []
     output_builders: list[Callable[[list[jax.Array]], PyTree]] = []
 

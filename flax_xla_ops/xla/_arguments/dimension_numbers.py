@@ -60,7 +60,8 @@ def parse_indexing_numbers(
     """
     if isinstance(value, numbers_type):
         return to_hashable(value), indices
-    # The protos have lax's fields in lax's order, with index_vector_dim among them.
+    # The protos have lax's fields in lax's order, with index_vector_dim among them
+    # (test_indexing_numbers_keep_their_field_order).
     message = parse_proto(_NAME, value, numbers_type.__name__)
     *leading, vector_dim, operand_batch, index_batch = (
         getattr(message, field.name) for field in message.DESCRIPTOR.fields

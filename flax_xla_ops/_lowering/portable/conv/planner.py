@@ -9,8 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
-
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.shapes import largest_divisor
 from flax_xla_ops._lowering.portable.conv import decompose, space_to_depth, winograd
 from flax_xla_ops._lowering.portable.conv.broadcast import BROADCAST_PRODUCTS
@@ -28,9 +27,6 @@ _CACHED_BYTES = 12 << 20
 _MAX_COPIES_ON_A_MESH = 64
 _WINOGRAD_START = 10**7
 """What launching its passes costs, in multiplications."""
-# With the rows sharded over one mesh axis and replicated over another, older partitioners
-# add a convolution's kernel gradient up once for each replica.
-_XLA_OVERCOUNTS = jax.__version_info__ < (0, 12, 1)
 
 
 class Plan(NamedTuple):
@@ -115,7 +111,8 @@ def _plan_group_loop(problem: Problem) -> Plan:
 
 
 def _plan_dense_on_mesh(problem: Problem) -> Plan:
-    if problem.kernel_gradient and problem.partitioning.has_several_axes and _XLA_OVERCOUNTS:
+    may_overcount = compat.XLA_OVERCOUNTS_KERNEL_GRADIENT and problem.partitioning.has_several_axes
+    if problem.kernel_gradient and may_overcount:
         few_copies = _count_copies(problem) <= _MAX_COPIES_ON_A_MESH
         method = MATRIX_PRODUCT if few_copies else SHIFTED_PRODUCTS
         return Plan(method, "this JAX's own convolution can be wrong on such a mesh")
