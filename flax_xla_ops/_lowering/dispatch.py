@@ -4,8 +4,8 @@ The CPU runs ours. GPUs and TPUs run lax's, unless ours is needed for the result
 """
 
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.primitives.override import LoweringOverride
 from flax_xla_ops._lowering.partitioning import (
     Implementation,
@@ -32,7 +32,7 @@ def register_lowering(
     """
     for platform, implementation in ("cpu", portable), (None, accelerator or portable):
         rule = make_lowering_rule(implementation, parallel_dims, primitive.multiple_results)
-        mlir.register_lowering(primitive, rule, platform=platform)
+        compat.register_lowering(primitive, rule, platform=platform)
 
 
 def register_override(
@@ -43,7 +43,7 @@ def register_override(
     """Lowers ``override`` to ``portable`` on the CPU, and to lax's own primitive elsewhere."""
     primitive = override.primitive
     rule = make_lowering_rule(portable, parallel_dims, primitive.multiple_results)
-    mlir.register_lowering(primitive, rule, platform="cpu")
-    mlir.register_lowering(
-        primitive, mlir.lower_fun(override.bind_stock, primitive.multiple_results)
+    compat.register_lowering(primitive, rule, platform="cpu")
+    compat.register_lowering(
+        primitive, compat.lower_fun(override.bind_stock, primitive.multiple_results)
     )

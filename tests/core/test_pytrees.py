@@ -5,7 +5,8 @@ from itertools import compress
 import jax
 from flax import nnx
 
-from flax_xla_ops._core.pytrees import is_variable, map_leaves, replace_where
+from flax_xla_ops._core.compat import is_variable
+from flax_xla_ops._core.pytrees import map_leaves, replace_where
 
 
 def test_map_leaves_matches_map_with_path():

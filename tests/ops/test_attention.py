@@ -37,7 +37,11 @@ def test_attention_matches_stock(data):
     got, want = (jax.jit(with_gradients(f))(*arrays) for f in (ours, stock))
     if 1 in scores[3:] and len(arrays) == 4:  # its gradient is 0 but for rounding
         got, want = (got[0], got[1][:3]), (want[0], want[1][:3])
-    assert_close(got, want, 2e-5)
+    for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        if b.any():
+            assert_close(a, b, 2e-5)
+        else:  # a query that sees one key has no gradient, so there is no scale to be relative to
+            np.testing.assert_allclose(a, b, rtol=0, atol=2e-6, strict=True)
 
 
 @pytest.mark.parametrize("low", [-1e4, -1e9, np.finfo("float32").min])

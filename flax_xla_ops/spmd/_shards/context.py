@@ -55,7 +55,7 @@ class ShardedDim:
         return 1 if x.ndim == 3 and 0 < self.dim < self.rank - 1 else None
 
     def find_non_batch_in(self, x: jax.Array) -> int | None:
-        """Returns ``dim_in(x)``, or ``None`` for a batch that ``vmap`` may have removed."""
+        """Returns ``find_in(x)``, or ``None`` for a batch that ``vmap`` may have removed."""
         return None if self.dim == 0 and x.ndim != self.rank else self.find_in(x)
 
 

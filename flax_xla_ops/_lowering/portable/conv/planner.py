@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 _STOCK = Plan(NATIVE, "nothing is measured faster")
 _ONE_POSITION = Plan(MATRIX_PRODUCT, "the window is one position")
 _NO_OVERLAP = Plan(MATRIX_PRODUCT, "the windows do not overlap")
-_DILATED_INPUT_REASON = "XLA would multiply by the holes in the input"
+_DILATED_INPUT_REASON = "XLA would multiply by the zeros that lhs_dilation inserts"
 
 
 def plan_conv(problem: Problem) -> Plan:
