@@ -36,7 +36,8 @@ plugins:
       handlers:
         python:
           options:
-            docstring_options: {warn_missing_types: false}
+            # Inherited signatures are known only at run time, where tests/test_public_api.py checks them.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             filters: ["!^_", "^__call__$"]
             merge_init_into_class: true
             show_root_heading: true
