@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
 from flax_xla_ops import nnx, ops, spmd
+from flax_xla_ops._core.shapes import largest_divisor
 from flax_xla_ops.models._blocks import ExampleDropout
 from flax_xla_ops.models._partitioning import (
     DATA,
@@ -192,8 +193,7 @@ class GPT(nnx.Module):
             return self.microbatches
         # A divisor of the local batch, so that each microbatch still splits evenly over devices.
         local_batch = batch // math.gcd(batch, mesh_axis_size(mesh, DATA, FSDP))
-        limit = 4 * mesh_axis_size(mesh, STAGE)
-        return max(count for count in range(1, limit + 1) if local_batch % count == 0)
+        return largest_divisor(local_batch, limit=4 * mesh_axis_size(mesh, STAGE))
 
 
 def _apply_block(

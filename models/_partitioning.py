@@ -8,6 +8,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from flax_xla_ops import nnx, spmd
+from flax_xla_ops._core.specs import spec_from_axes
 from flax_xla_ops._core.types import AnyMesh, Shape, SpecEntry
 
 DATA = "data"
@@ -65,7 +66,7 @@ def batch_spec(mesh: AnyMesh) -> jax.P:
 
 def make_even_spec(mesh: AnyMesh, shape: Shape, entries: Iterable[SpecEntry]) -> jax.P:
     """Returns ``P(*entries)`` without the axes that are absent or split ``shape`` unevenly."""
-    return _to_spec(_keep_even_axes(mesh, shape, entries))
+    return spec_from_axes(_keep_even_axes(mesh, shape, entries))
 
 
 def shard_batch(x: jax.Array, *inner_axes: str | None) -> jax.Array:
@@ -116,7 +117,7 @@ def param_specs(model: nnx.Module, mesh: AnyMesh) -> nnx.State:
     def choose_spec(variable: nnx.Variable, x: jax.Array | jax.ShapeDtypeStruct) -> jax.P:
         default = [*[None] * (x.ndim - 1), MODEL]
         axes = _keep_even_axes(mesh, x.shape, declared.get(id(variable), default))
-        return _to_spec(_add_fsdp_axis(mesh, x.shape, axes))
+        return spec_from_axes(_add_fsdp_axis(mesh, x.shape, axes))
 
     return jax.tree.map(
         lambda variable: jax.tree.map(lambda x: choose_spec(variable, x), variable),
@@ -197,7 +198,3 @@ def _add_fsdp_axis(mesh: AnyMesh, shape: Shape, axes: _AxesPerDim) -> _AxesPerDi
         return axes
     largest = max(even, key=local.__getitem__)
     return [*axes[:largest], axes[largest] + nontrivial_axes(mesh, FSDP), *axes[largest + 1 :]]
-
-
-def _to_spec(axes: Iterable[tuple[str, ...]]) -> jax.P:
-    return jax.P(*(names or None for names in axes))

@@ -6,5 +6,6 @@
   (inside ``shard_map``) and ``microbatches``.
 - Static values: ``arguments`` (validation), ``shapes``, ``windows`` and ``dtypes``.
 - Upgrades: ``compat`` (version tests, and undocumented details of JAX, Flax and Keras).
+- Reports: ``source_paths`` (finding the user's line) and ``tables``.
 - Python helpers: ``pytrees``, ``flat_call``, ``signatures``, ``types`` and ``allocator``.
 """

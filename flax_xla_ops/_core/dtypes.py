@@ -1,4 +1,4 @@
-"""Accumulates low-precision floats in float32, and orders the values of any dtype."""
+"""Accumulates low-precision floats in float32, orders any dtype, and unwraps random keys."""
 
 from collections.abc import Callable, Sequence
 
@@ -77,3 +77,13 @@ def total_order_key(x: jax.Array) -> jax.Array:
         signed = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
         return signed ^ jnp.iinfo(signed.dtype).min
     return x
+
+
+def is_typed_key(x: jax.Array) -> bool:
+    """Returns whether ``x`` holds random keys as ``jax.random.key`` makes them."""
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def unwrap_key(x: jax.Array) -> jax.Array:
+    """Returns the raw bits of typed random keys, and any other array unchanged."""
+    return jax.random.key_data(x) if is_typed_key(x) else x

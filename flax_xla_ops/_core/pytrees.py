@@ -50,3 +50,8 @@ def replace_where(items: Iterable[Any], flags: Iterable[bool], new: Iterable[Any
     """
     remaining = iter(new)
     return [next(remaining) if flag else item for item, flag in zip(items, flags, strict=True)]
+
+
+def as_list(value: Any) -> list[Any]:
+    """Returns the items of a list or tuple, or else a list of ``value`` alone."""
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import jax
 
+from flax_xla_ops._core.dtypes import is_typed_key
 from flax_xla_ops._core.manual_axes import axis_index, axis_size, tracks_vma, varying_axes
 from flax_xla_ops.spmd._shards.context import get_shard_context
 
@@ -32,7 +33,7 @@ def fold_in_axes(key: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     )
     if not missing:
         return key
-    if key.ndim and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if key.ndim and is_typed_key(key):
         return jax.vmap(lambda one_key: fold_in_axes(one_key, missing))(key)
     return jax.random.fold_in(key, axis_index(missing))
 

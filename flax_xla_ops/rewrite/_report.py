@@ -14,6 +14,7 @@ from flax_xla_ops._core import compat
 from flax_xla_ops._core.jaxprs import get_avals
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.source_paths import find_library_paths
+from flax_xla_ops._core.tables import align_columns
 from flax_xla_ops._core.types import Shape
 from flax_xla_ops.ops._conv.explain import STOCK_ALGORITHM, explain_eqn
 from flax_xla_ops.rewrite._pool_rules import fold_pads_into_window_sums
@@ -164,6 +165,4 @@ def _format_table(title: str, entries: list[Entry], last_column: str) -> list[st
         shapes = " ".join("x".join(map(str, shape)) for shape in entry.shapes if shape)
         source = os.path.basename(entry.source)
         rows.append((entry.op, str(entry.count), shapes, source, getattr(entry, last_column) or ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    alignments = "<><<<"
-    return ["  ".join(map("{:{}{}}".format, row, alignments, widths)).rstrip() for row in rows]
+    return align_columns(rows, "<><<<")

@@ -11,11 +11,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_xla_ops import ops
 from flax_xla_ops._core.manual_axes import match_vma, varying_axes
+from flax_xla_ops._core.pytrees import as_list
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.xla._arguments import checks as check
 from flax_xla_ops.xla._arguments.dtypes import is_weak_scalar
 from flax_xla_ops.xla._arguments.errors import prefix_errors
-from flax_xla_ops.xla._arguments.functions import as_list, wrap_function
+from flax_xla_ops.xla._arguments.functions import wrap_function
 from flax_xla_ops.xla._arguments.types import VariadicFunction
 from flax_xla_ops.xla._decorators import xla_op
 

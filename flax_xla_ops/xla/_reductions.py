@@ -8,10 +8,11 @@ from jax.typing import ArrayLike
 
 from flax_xla_ops import ops
 from flax_xla_ops._core.arguments import parse_dims
+from flax_xla_ops._core.pytrees import as_list
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.xla._arguments import checks as check
 from flax_xla_ops.xla._arguments.errors import prefix_errors
-from flax_xla_ops.xla._arguments.functions import as_list, wrap_function
+from flax_xla_ops.xla._arguments.functions import wrap_function
 from flax_xla_ops.xla._arguments.types import BinaryFunction, StaticInts, VariadicFunction
 from flax_xla_ops.xla._bounded import MaybeBounded, attach_sizes, detach_sizes
 from flax_xla_ops.xla._decorators import xla_op

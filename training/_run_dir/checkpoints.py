@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
+from flax_xla_ops._core.dtypes import is_typed_key, unwrap_key
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.training._run_dir.files import CHECKPOINTS_DIR, DISK_FULL_ADVICE
 from flax_xla_ops.training._run_dir.leaf_names import flatten_with_names, map_with_names
@@ -37,7 +37,7 @@ class Checkpoints:
     def save(self, step: int, state: PyTree, settings: Settings) -> None:
         """Saves ``state``, and deletes an older checkpoint only once this one is complete."""
         previous = self.latest_step
-        arrays = {name: _unwrap_key(x) for name, x in flatten_with_names(state).items()}
+        arrays = {name: unwrap_key(x) for name, x in flatten_with_names(state).items()}
         about = {"format": FORMAT, "next_batch": step, "settings": settings}
         args = ocp.args.Composite(state=ocp.args.PyTreeSave(arrays), about=ocp.args.JsonSave(about))
         try:
@@ -73,7 +73,7 @@ class Checkpoints:
         def restore_leaf(name: str, x: jax.Array) -> jax.Array:
             if not isinstance(array := checkpoint.state.get(name), jax.Array):
                 raise ValueError(f"The checkpoint in {self._path} has no {name}.")
-            if _is_key(x):
+            if is_typed_key(x):
                 return jax.random.wrap_key_data(array, impl=jax.random.key_impl(x))
             return array
 
@@ -83,16 +83,8 @@ class Checkpoints:
         self._manager.close()
 
 
-def _is_key(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _unwrap_key(x: jax.Array) -> jax.Array:
-    return jax.random.key_data(x) if _is_key(x) else x
-
-
 def _stored_type(x: jax.Array) -> jax.ShapeDtypeStruct:
-    array = _unwrap_key(x)
+    array = unwrap_key(x)
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
 
 

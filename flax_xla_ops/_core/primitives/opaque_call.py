@@ -15,7 +15,7 @@ from jax.extend.core import Jaxpr
 
 from flax_xla_ops._core import compat
 from flax_xla_ops._core.primitives.linear_map import linear_map
-from flax_xla_ops._core.primitives.rules import jvp_wrt
+from flax_xla_ops._core.primitives.rules import is_nonzero_tangent, jvp_wrt
 from flax_xla_ops._core.pytrees import replace_where
 from flax_xla_ops._core.types import PyTree
 
@@ -44,7 +44,7 @@ def _call_jvp(
     jaxpr: Jaxpr, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     results = _call(jaxpr, *primals)
-    nonzero = [not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in tangents]
+    nonzero = list(map(is_nonzero_tangent, tangents))
     inexact = [jnp.issubdtype(y.dtype, jnp.inexact) for y in results]
 
     def compute_inexact(*operands: jax.Array) -> list[jax.Array]:

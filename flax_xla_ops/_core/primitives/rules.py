@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 
 from flax_xla_ops._core import compat
@@ -52,6 +53,11 @@ def jvp_wrt(
         list(compress(primals, flags)),
         list(tangents),
     )
+
+
+def is_nonzero_tangent(tangent: jax.Array | SymbolicZero) -> bool:
+    """Returns whether a ``custom_jvp`` rule's tangent is neither a symbolic zero nor ``float0``."""
+    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
 def def_transposes(forward: Primitive, backward: Primitive) -> None:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from flax_xla_ops._core import compat
+from flax_xla_ops._core.pytrees import as_list
 from flax_xla_ops.keras._introspection import flatten_layers
 from flax_xla_ops.keras._registry import REPLACEMENTS
 
@@ -84,13 +85,9 @@ def _has_same_settings(layer: keras.Layer, copy: keras.Layer) -> bool:
     for key, value in vars(layer).items():
         if key.startswith("_") or key in ("name", "built"):
             continue
-        old = _to_list(value)
+        old = as_list(value)
         if old and all(isinstance(item, _COMPARABLE_TYPES) for item in old):
-            new = _to_list(getattr(copy, key, None))
+            new = as_list(getattr(copy, key, None))
             if len(old) != len(new) or not all(map(np.array_equal, old, new)):
                 return False
     return True
-
-
-def _to_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]

@@ -16,7 +16,7 @@ from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import parse_int
 from flax_xla_ops._core.jaxprs import call_replacing_primitive
 from flax_xla_ops._core.primitives.linear_map import linear_map
-from flax_xla_ops._core.primitives.rules import jvp_wrt
+from flax_xla_ops._core.primitives.rules import is_nonzero_tangent, jvp_wrt
 from flax_xla_ops._core.pytrees import replace_where
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops.ops._while_loop.derivatives import pull_back, push_forward
@@ -85,7 +85,7 @@ def _loop_jvp(
 ) -> tuple[State, PyTree]:
     num_steps, final = loop.run_counting_steps(primals)
     zeros = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in final]
-    nonzero_in = [_is_nonzero(tangent) for tangent in tangents]
+    nonzero_in = [is_nonzero_tangent(tangent) for tangent in tangents]
     nonzero_in[: loop.cond_nconsts] = [False] * loop.cond_nconsts  # The condition has no gradient.
     nonzero_out = _find_nonzero_outputs(loop, primals, tangents, nonzero_in)
     if not any(nonzero_out):
@@ -93,16 +93,12 @@ def _loop_jvp(
 
     nonzero = [*nonzero_in[: loop.num_consts], *nonzero_out]
     instantiated: list[PyTree] = [
-        tangent if _is_nonzero(tangent) else jnp.zeros_like(x)
+        tangent if is_nonzero_tangent(tangent) else jnp.zeros_like(x)
         for x, tangent in compress(zip(primals, tangents, strict=True), nonzero)
     ]
     maps = partial(push_forward, loop, nonzero), partial(pull_back, loop, nonzero)
     final_tangents = linear_map(*maps, [num_steps, *primals], instantiated)
     return final, replace_where(zeros, nonzero_out, final_tangents)
-
-
-def _is_nonzero(tangent: Tangent) -> bool:
-    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
 def _find_nonzero_outputs(
@@ -121,7 +117,7 @@ def _find_nonzero_outputs(
     @partial(probe.defjvp, symbolic_zeros=True)
     def record(primals: tuple[State], tangents: tuple[list[Tangent]]) -> tuple[State, PyTree]:
         pairs = zip(nonzero_out, tangents[0], strict=True)
-        nonzero_out[:] = [flag or _is_nonzero(tangent) for flag, tangent in pairs]
+        nonzero_out[:] = [flag or is_nonzero_tangent(tangent) for flag, tangent in pairs]
         return primals[0], tangents[0]
 
     def differentiate(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> None:

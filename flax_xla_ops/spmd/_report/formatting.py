@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from flax_xla_ops._core.tables import align_columns
+
 if TYPE_CHECKING:
     from flax_xla_ops.spmd._report.report import Collective, Memory, Report
 
@@ -23,9 +25,8 @@ class _HtmlRow(NamedTuple):
 def format_text(report: Report) -> str:
     """Returns an aligned table of the collectives, then the total traffic and the memory."""
     rows = [_COLUMNS, *map(_format_cells, report.collectives)] if report.collectives else []
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = [">" if name in _RIGHT_ALIGNED else "<" for name in _COLUMNS]
-    table = ["  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows]
+    alignments = [">" if name in _RIGHT_ALIGNED else "<" for name in _COLUMNS]
+    table = align_columns(rows, alignments)
     parts = ", ".join(f"{name} {_format_bytes(n)}" for name, n in _itemise_memory(report.memory))
     memory = f"Memory per device: {_format_bytes(report.memory.total)} ({parts})"
     return "\n".join([*table, *_summarise_traffic(report), memory])

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops.spmd._report.replica_groups import (
     QUOTED_AXIS,
     extract_groups,
@@ -204,7 +205,7 @@ def _split_tuple(shape: str) -> list[str]:
 def _count_bytes(shape: str) -> int:
     arrays = _ARRAY_SHAPE.findall(shape)
     bits = (int(width or 8) * math.prod(parse_integers(dims)) for width, dims in arrays)
-    return sum(-(-size // 8) for size in bits)
+    return sum(ceil_div(size, 8) for size in bits)
 
 
 def _resolve_stack_frames(tables: _Tables, libraries: tuple[str, ...]) -> dict[int, str]:

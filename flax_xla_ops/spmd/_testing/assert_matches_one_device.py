@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import KeyPath, PyTreeDef
 
+from flax_xla_ops._core.dtypes import unwrap_key
 from flax_xla_ops._core.flat_call import FlatCall
 from flax_xla_ops._core.pytrees import is_array
 from flax_xla_ops._core.types import PyTree
@@ -144,7 +145,7 @@ class _Program:
                 name: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x
                 for name, x in results.items()
             }
-            return [_unwrap_key(x) for x in results.values() if is_array(x)]
+            return [unwrap_key(x) for x in results.values() if is_array(x)]
 
         with jax.set_mesh(mesh):
             self._jitted = jax.jit(array_results)
@@ -285,10 +286,6 @@ def _random_like(x: jax.ShapeDtypeStruct, rng: np.random.Generator) -> np.ndarra
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return np.asarray(values + 1j * rng.normal(size=x.shape), x.dtype)
     return np.asarray(values, x.dtype)
-
-
-def _unwrap_key(x: jax.Array) -> jax.Array:
-    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
 
 def _is_numeric(x: Any) -> bool:

@@ -35,11 +35,6 @@ def wrap_function(
     return cache.setdefault((name, adapter, static_args), wrapper)
 
 
-def as_list(result: Any) -> list[Any]:
-    """Returns a function's results as a list, whether it returned one array or a sequence."""
-    return list(result) if isinstance(result, list | tuple) else [result]
-
-
 def _make_wrapper(
     name: str,
     get_function: Callable[[], Any],
