@@ -85,7 +85,8 @@ class GPT(nnx.Module):
             raise ValueError(f"quantize is {quantize!r}, which stock layers lack. Use ours.")
         self.vocabulary, self.context, self.dtype = vocabulary, context, dtype
         self.width, self.depth, self.heads = width, depth, heads
-        self.microbatches, self.remat, self.by_hand = microbatches, remat, layers is nnx
+        self.microbatches, self.remat = microbatches, remat
+        self.by_hand = layers is nnx  # on stock layers, XLA alone partitions the model
 
         def make_block(key: jax.Array) -> Block:
             gain = (2 * depth) ** -0.5  # keeps the sum of all branches at one branch's scale

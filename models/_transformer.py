@@ -44,7 +44,7 @@ class Branch(nnx.Module):
             mixed_features, width, kernel_init=down_init, use_bias=False, **options
         )
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))  # added once, after the sum
-        self.by_hand = layers is nnx
+        self.by_hand = layers is nnx  # on stock layers, XLA alone partitions the branch
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
         """Yields each tensor-parallel parameter with the spec by which ``per_shard`` shards it."""

@@ -104,7 +104,7 @@ def layer_norm(
 
 
 def infer_full_feature_shape(x: jax.Array, dims: tuple[int, ...]) -> Shape:
-    """Returns the full array's likeliest sizes along ``dims``, for a layer that is not told."""
+    """Guesses the full array's sizes along ``dims``, for a layer that has no ``num_features``."""
     axes = next(iter(_list_candidate_feature_axes(x, dims)), ())
     return tuple(x.shape[dim] * axis_size(axes) for dim in dims)
 

@@ -22,7 +22,7 @@ class DynamicUpdateSlice(linen.Module):
 
     The rows are the first dimension, unless that is ``axis``. Writing past the end raises
     ``IndexError``. A traced call instead drops that row's write, sets ``overflowed``, and returns
-    NaN for the row.
+    NaN for the row if the buffer holds floats.
 
     The ``cache`` collection holds ``buffer``, ``position`` and ``overflowed``, as the attributes of
     ``nnx.DynamicUpdateSlice`` do. ``init`` leaves the buffer empty.

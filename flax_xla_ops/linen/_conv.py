@@ -7,11 +7,11 @@ from flax import linen
 
 from flax_xla_ops import ops
 from flax_xla_ops._layers import conv
-from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
+from flax_xla_ops.linen._lifting import ShardedParamsMixin, takes_shards
 from flax_xla_ops.linen._stock import call_with_upcast_bias, set_default_hooks
 
 
-class Conv(SplitParameters, linen.Conv):
+class Conv(ShardedParamsMixin, linen.Conv):
     """Applies a convolution, using ``ops.conv_general_dilated``.
 
     It has the arguments of ``flax.linen.Conv``. In per-shard code, it raises if
@@ -45,7 +45,7 @@ class Conv(SplitParameters, linen.Conv):
         return y
 
 
-class ConvTranspose(SplitParameters, linen.ConvTranspose):
+class ConvTranspose(ShardedParamsMixin, linen.ConvTranspose):
     """Applies a transposed convolution, using ``ops.conv_transpose``.
 
     It has the arguments of ``flax.linen.ConvTranspose``. In per-shard code, it raises if

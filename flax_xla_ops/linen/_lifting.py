@@ -107,7 +107,7 @@ def call_per_shard(
     return compat.lift_linen_method(transform, call, module)
 
 
-class SplitParameters(linen.Module):
+class ShardedParamsMixin(linen.Module):
     """Lets a layer read its device's shard of a parameter, which Linen's shape check rejects."""
 
     @linen.nowrap

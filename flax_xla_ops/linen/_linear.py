@@ -21,11 +21,11 @@ from flax_xla_ops._layers.tensor_parallel import (
     make_param_specs,
     row_parallel_matmul,
 )
-from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
+from flax_xla_ops.linen._lifting import ShardedParamsMixin, takes_shards
 from flax_xla_ops.linen._stock import call_with_upcast_bias, set_default_hooks
 
 
-class Dense(SplitParameters, linen.Dense):
+class Dense(ShardedParamsMixin, linen.Dense):
     """Applies a linear transformation to the last dimension, using ``ops.dot_general``.
 
     In per-shard code it never communicates. Its other attributes are as in ``flax.linen.Dense``.
@@ -155,7 +155,7 @@ class Embed(linen.Embed):
         return promoted[0]
 
 
-class _ParallelDense(SplitParameters, linen.Dense):
+class _ParallelDense(ShardedParamsMixin, linen.Dense):
     """The fields and parameters that the two tensor-parallel layers share."""
 
     _: KW_ONLY

@@ -13,10 +13,10 @@ from flax_xla_ops._core.arguments import canonicalize_axes
 from flax_xla_ops._core.manual_axes import varying_axes
 from flax_xla_ops._core.types import Shape
 from flax_xla_ops._layers import normalization
-from flax_xla_ops.linen._lifting import SplitParameters, takes_shards
+from flax_xla_ops.linen._lifting import ShardedParamsMixin, takes_shards
 
 
-class BatchNorm(SplitParameters, linen.BatchNorm):
+class BatchNorm(ShardedParamsMixin, linen.BatchNorm):
     """Applies batch normalisation, using ``ops.batch_norm``.
 
     It has the arguments of ``flax.linen.BatchNorm``. In per-shard code, the statistics are those of
@@ -86,7 +86,7 @@ class BatchNorm(SplitParameters, linen.BatchNorm):
         return y
 
 
-class LayerNorm(SplitParameters, linen.LayerNorm):
+class LayerNorm(ShardedParamsMixin, linen.LayerNorm):
     """Applies layer normalisation, using ``ops.layer_norm``.
 
     It has the arguments of ``flax.linen.LayerNorm``. In per-shard code, the statistics include the

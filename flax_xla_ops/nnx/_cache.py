@@ -19,7 +19,7 @@ class DynamicUpdateSlice(nnx.Module):
 
     The rows are the first dimension, unless that is ``axis``. Writing past the end raises
     ``IndexError``. A traced call instead drops that row's write, sets ``overflowed``, and returns
-    NaN for the row.
+    NaN for the row if the buffer holds floats.
 
     Args:
         shape: The buffer's shape.

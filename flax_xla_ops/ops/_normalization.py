@@ -36,7 +36,7 @@ def batch_norm(
     """Computes ``(x - mean) * rsqrt(variance + epsilon) * scale + bias``.
 
     It uses the stable two-pass variance, so a large mean loses no precision. Sums are in
-    float32 or wider. The backward pass saves ``x``, in its own dtype, and a few values for
+    at least float32. The backward pass saves ``x``, in its own dtype, and a few values for
     each feature.
 
     Args:
@@ -251,7 +251,7 @@ def _normalize_jvp(
         x: jax.Array, dx: jax.Array, dscale: jax.Array, dbias: jax.Array, depsilon: jax.Array
     ) -> Arrays:
         x = x.astype(mean.dtype)
-        centred = [x - prevent_cse(mean, salt) for salt in (1, 2, 3)]
+        centred = [x - prevent_cse(mean, reader) for reader in (1, 2, 3)]
         scaled = dx.astype(mean.dtype) * prevent_cse(inv_std, 1)
         scaled_dmean = reduction.mean(scaled, mask)
         scaled_dvariance = 2 * reduction.mean(_multiply_conj(centred[0], scaled), mask)

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from flax_xla_ops._core import compat
-from flax_xla_ops.rewrite._arguments.contents import is_array
+from flax_xla_ops.rewrite._arguments.contents import is_traceable
 from flax_xla_ops.rewrite._arguments.flatten import (
     CallDef,
     FlatOutput,
@@ -112,7 +112,7 @@ class Accelerated(Generic[Result]):
             >>> [(entry.op, entry.shapes) for entry in report.swapped]
             [('sort', ((100,),))]
         """
-        flat = Flattener(is_traced=lambda x: is_array(x) or type(x) is jax.ShapeDtypeStruct)
+        flat = Flattener(is_traced=lambda x: is_traceable(x) or type(x) is jax.ShapeDtypeStruct)
         call_def = flat.flatten_call(self._fn, args, kwargs)
         return make_report(jax.make_jaxpr(partial(run_on_copies, call_def))(*flat.arrays).jaxpr)
 

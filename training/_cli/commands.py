@@ -115,7 +115,10 @@ def _set_up_from_scratch(args: Namespace) -> tuple[nnx.Module, ModelConfig, Data
 
 
 def _set_up_fine_tuning(args: Namespace) -> tuple[nnx.Module, ModelConfig, Dataset]:
-    """Also defaults ``args.tokenizer`` or ``args.image_size`` to the pretrained model's."""
+    """Loads a pretrained model and the data to fine-tune it on.
+
+    ``args.tokenizer`` and ``args.image_size`` default to the model's.
+    """
     if not trained.is_pretrained(args.model):
         raise ValueError(
             f"--model is {args.model!r}. Pass one of {', '.join(models.MODELS)}, a name on "

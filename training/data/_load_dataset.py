@@ -48,7 +48,8 @@ def load_dataset(
             ``~/.cache/flax_xla_ops/tfds``.
 
     Returns:
-        The dataset. If the source has no test split, about a tenth of it is held out as one.
+        The dataset. If the source has no test split, about a tenth of it is held out as one,
+        up to about 10,000 images or 250,000 tokens.
 
     Raises:
         ValueError: If the data does not exist, or does not suit the task or the options.

@@ -1,4 +1,4 @@
-"""Controls which intermediate arrays XLA's CPU back end stores, and when it computes them.
+"""Controls which intermediate arrays XLA's CPU backend stores, and when it computes them.
 
 Every function here leaves values unchanged. Several make one array wait for another by selecting
 on ``never``: a flag that is always false, but which XLA cannot know until the other is stored.

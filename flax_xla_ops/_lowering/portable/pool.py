@@ -1,4 +1,4 @@
-"""What the pooling primitives compute, as fused loops over the window's taps."""
+"""Computes the pooling primitives as fused loops over the window's taps."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.dtypes import extreme_identity, upcast
+from flax_xla_ops._core.shapes import Index
 from flax_xla_ops._core.windows import WindowDims, tap_count
 from flax_xla_ops._lowering.partitioning import UNPARTITIONED, AutoPartitioning
 from flax_xla_ops._lowering.portable.fusion import materialize
@@ -33,7 +34,7 @@ def reduce_extreme(
     x = _materialize_if_padded(tiling.tile_input(x, extreme_identity(x.dtype, largest)), x)
     better = lax.max if largest else lax.min
 
-    def step(index: int | jax.Array, best: jax.Array) -> jax.Array:
+    def step(index: Index, best: jax.Array) -> jax.Array:
         return better(best, read_tap(x, index, tiling.window_dims))
 
     return tiling.untile_output(
@@ -56,14 +57,12 @@ def find_argmax(
     """
     tiling = HaloTiling.plan(window_dims, partitioning)
     x = _materialize_if_padded(tiling.tile_input(x, extreme_identity(x.dtype, largest)), x)
-    holds = lax.ge if largest else lax.le
+    is_as_good = lax.ge if largest else lax.le
 
-    def step(
-        index: int | jax.Array, carry: tuple[jax.Array, jax.Array]
-    ) -> tuple[jax.Array, jax.Array]:
+    def step(index: Index, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         best, number = carry
         value = read_tap(x, index, tiling.window_dims)
-        stays = holds(best, value)
+        stays = is_as_good(best, value)
         if nan_wins:
             stays |= jnp.isnan(best)
         return lax.select(stays, best, value), lax.select(
@@ -115,6 +114,7 @@ def extreme_with_lax(
     largest: bool,
     partitioning: AutoPartitioning = UNPARTITIONED,
 ) -> jax.Array:
+    """Computes ``reduce_extreme`` with ``lax.reduce_window``."""
     return _reduce_window(
         x, extreme_identity(x.dtype, largest), lax.max if largest else lax.min, window_dims
     )
@@ -126,6 +126,7 @@ def sum_with_lax(
     window_dims: WindowDims,
     partitioning: AutoPartitioning = UNPARTITIONED,
 ) -> jax.Array:
+    """Computes ``gather``, with ``lax.reduce_window`` unless there is an ``argmax``."""
     if argmax:
         return gather(x, *argmax, window_dims=window_dims, partitioning=partitioning)
     return _reduce_window(x, np.zeros((), x.dtype), lax.add, window_dims)
@@ -149,21 +150,23 @@ def _reduce_window(
 
 
 def _is_fast_in_xla(window_dims: WindowDims) -> bool:
-    """XLA has a fast reduction for windows that tile the input; it wins on large ones."""
-    return tap_count(window_dims) > 16 and all(a.stride == a.window == a.span for a in window_dims)
+    """Returns whether the windows are large and tile the input, where XLA's reduction is faster."""
+    return tap_count(window_dims) > 16 and all(w.stride == w.window == w.span for w in window_dims)
 
 
 def _mask_unselected(number: jax.Array, value: jax.Array, *argmax: jax.Array) -> jax.Array:
+    """Zeroes ``value`` where tap ``number`` is not the one in ``argmax``, if that is given."""
     for selected in argmax:
         value = lax.select(lax.eq(selected, number), value, lax.full_like(value, 0))
     return value
 
 
 def _number_taps(window_dims: WindowDims) -> jax.Array:
+    """Returns each tap's row-major number, as a ``[*window, 1]`` kernel."""
     numbers = np.arange(tap_count(window_dims)).astype(tap_dtype(window_dims))
     return jnp.asarray(numbers.reshape(*(w.window for w in window_dims), 1))
 
 
 def _materialize_if_padded(tiled: jax.Array, x: jax.Array) -> jax.Array:
-    """Padding fused into the loop over taps would keep it from vectorising."""
+    """Stores a padded input, since padding fused into the loop over taps stops it vectorising."""
     return tiled if tiled is x else materialize(tiled)

@@ -1,4 +1,4 @@
-"""Long sums and loops, unrolled as far as XLA's CPU back end compiles them well."""
+"""Long sums and loops, unrolled as far as XLA's CPU backend compiles them well."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from flax_xla_ops._core.shapes import unravel_index
+from flax_xla_ops._core.shapes import Index, unravel_index
 from flax_xla_ops._lowering.portable.fusion import materialize, schedule_after
 
 Carry = TypeVar("Carry")
@@ -21,7 +21,7 @@ _TERMS_PER_PASS = 8
 _CHAINS = 4
 
 
-def unrolled_fori_loop(step: Callable[[Any, Carry], Carry], first: Carry, count: int) -> Carry:
+def unrolled_fori_loop(step: Callable[[Index, Carry], Carry], first: Carry, count: int) -> Carry:
     """Computes ``fori_loop(1, count, step, first)``, in as few fused passes as compile quickly.
 
     ``step`` gets a Python integer where the loop is unrolled, else a tracer.
@@ -60,7 +60,7 @@ def sum_by_block(
     counts = [size // part for size, part in zip(sizes, block, strict=True)]
     offsets = list(np.ndindex(*block))
 
-    def run_pass(number: Any) -> jax.Array:
+    def run_pass(number: Index) -> jax.Array:
         corner = [i * size for i, size in zip(unravel_index(number, counts), block, strict=True)]
         return fused_sum(lambda index: term(*map(add, corner, offsets[index])), len(offsets))
 

@@ -28,7 +28,7 @@ def accelerate(model: keras.Model) -> keras.Model:
 
     Nested models are rebuilt too. Shared layers stay shared, and weights, names, trainable flags,
     dtype policies, seeds, and the compiled optimizer, losses and metrics carry over. Training
-    either model leaves the other unchanged.
+    either model leaves the other unchanged, except for a layer that could not be copied.
 
     Args:
         model: The model to copy. It need not be built or compiled.

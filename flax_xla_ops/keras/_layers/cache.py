@@ -24,7 +24,7 @@ class DynamicUpdateSlice(keras.Layer):
 
     The rows are the first dimension, unless that is ``axis``. Writing past the end raises
     ``IndexError``. A traced call cannot raise, so it drops that row's write, sets ``overflowed``
-    and returns NaN in that row.
+    and, in a float buffer, returns NaN in that row.
 
     Args:
         shape: The buffer's shape. It has the layer's compute dtype, to which inputs are cast.

@@ -109,7 +109,7 @@ def avg_pool(
     *,
     window_dilation: PerDim = None,
 ) -> jax.Array:
-    """Returns the mean of each window, summed in float32 or wider.
+    """Returns the mean of each window, summed in at least float32.
 
     Args:
         inputs: ``[*batch, *spatial, features]``. Integers give floats.
@@ -193,12 +193,14 @@ def canonicalize_pool_dims(window_dims: Iterable[WindowDim]) -> WindowDims:
 
 
 def reduce_window_extreme(x: jax.Array, window_dims: WindowDims, largest: bool) -> jax.Array:
+    """Returns each window's largest or smallest value, given the geometry."""
     run = extreme_p.bind if _supports_primitives(x, window_dims) else pool.extreme_with_lax
     return run(x, window_dims=window_dims, largest=largest)
 
 
 def reduce_window_sum(x: jax.Array, window_dims: WindowDims) -> jax.Array:
-    if all(a.out == 1 and a.low == 0 and a.window == a.span == a.size for a in window_dims):
+    """Returns each window's sum, given the geometry."""
+    if all(w.out == 1 and w.low == 0 and w.window == w.span == w.size for w in window_dims):
         return x.sum(spatial_dims(x, window_dims), x.dtype, keepdims=True)
     run = gather_p.bind if _supports_primitives(x, window_dims) else pool.sum_with_lax
     return run(x, window_dims=window_dims)
@@ -209,6 +211,7 @@ def _supports_primitives(x: jax.Array, window_dims: WindowDims) -> bool:
 
 
 def _taps_to_indices(taps: jax.Array, window_dims: WindowDims) -> jax.Array:
+    """Converts each window's selected tap to an index into the flattened spatial dimensions."""
     offsets = tap_offsets(taps.astype("int32"), window_dims)
     flat = jnp.zeros_like(taps, "int32")
     for dim, w, offset in zip(spatial_dims(taps, window_dims), window_dims, offsets, strict=True):

@@ -17,7 +17,7 @@ ATOMIC_TYPES = frozenset({NoneType, bool, int, str, type, FunctionType})
 _MAX_OBJECT_DEPTH = 3
 
 
-def is_array(x: object) -> bool:
+def is_traceable(x: object) -> bool:
     """Returns whether ``x`` is an array that JAX can trace, or a ``jax.Ref``."""
     if isinstance(x, np.ndarray):
         return x.dtype.kind not in "OSUTMm"  # objects, strings and times

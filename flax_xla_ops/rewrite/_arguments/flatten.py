@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 
 from flax_xla_ops._core import compat
-from flax_xla_ops.rewrite._arguments.contents import ATOMIC_TYPES, is_array
+from flax_xla_ops.rewrite._arguments.contents import ATOMIC_TYPES, is_traceable
 from flax_xla_ops.rewrite._arguments.nodes import NodeType, TracedNumber, flatten_node
 from flax_xla_ops.rewrite._arguments.statics import Static
 
@@ -65,7 +65,7 @@ class Flattener:
         self,
         arrays: Sequence[jax.Array] = (),
         objects: Sequence[Any] = (),
-        is_traced: Callable[[Any], bool] = is_array,
+        is_traced: Callable[[Any], bool] = is_traceable,
     ) -> None:
         self.arrays, self.objects, self._is_traced = list(arrays), list(objects), is_traced
         self.node_defs: dict[int, NodeDef] = {}

@@ -12,9 +12,9 @@ from flax_xla_ops._core import compat
 from flax_xla_ops.rewrite._arguments.contents import (
     contains,
     get_members,
-    is_array,
     is_plain_object,
     is_state,
+    is_traceable,
 )
 from flax_xla_ops.rewrite._arguments.statics import Snapshot, is_hashable
 
@@ -144,7 +144,7 @@ def flatten_node(x: Any) -> FlatNode | None:
         if not contains(is_state, x):
             if is_hashable(x):
                 return None
-            if not is_plain_object(x) or contains(is_array, x):  # its NumPy arrays stay static
+            if not is_plain_object(x) or contains(is_traceable, x):  # its NumPy arrays stay static
                 return _UNHASHABLE, Snapshot.of(x), ()
     if isinstance(x, MethodType | partial):
         constructor = _make_method if isinstance(x, MethodType) else _make_partial
@@ -162,7 +162,7 @@ def _flatten_pytree(
         if type(value) not in (int, float):
             return value
         # A field named step, among arrays, is taken to be a TrainState's.
-        is_step = getattr(path[0], "name", None) == "step" and contains(is_array, x)
+        is_step = getattr(path[0], "name", None) == "step" and contains(is_traceable, x)
         return TracedNumber(value) if x_is_variable or is_step else value
 
     children = [mark_traced_number(path, value) for path, value in keyed_children]

@@ -148,7 +148,7 @@ def _leaf_to_shards(
 def _resolve_manual_axes(
     spec: jax.P, axis_names: Collection[str] | None, mesh: AbstractMesh
 ) -> frozenset[str]:
-    """Returns the mesh axes that ``full_to_shard`` makes manual, leaving out those that are."""
+    """Returns the mesh axes that ``full_to_shard`` makes manual, and that are not already."""
     if axis_names is None:
         is_partial = any(entry is jax.P.UNCONSTRAINED for entry in spec)
         return unbound_mesh_axes(mesh).intersection(

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from flax_xla_ops._core import compat
 from flax_xla_ops._core.dtypes import is_low_precision, upcast
-from flax_xla_ops._core.jaxprs import call_rewritten, make_call_eqn
+from flax_xla_ops._core.jaxprs import call_rewritten, get_avals, make_call_eqn
 from flax_xla_ops._core.meshes import put_on_mesh
 from flax_xla_ops._core.primitives.opaque_call import opaque_call
 from flax_xla_ops._core.specs import axes_per_dim, count_shards, entry_axes, spec_from_axes
@@ -101,7 +101,6 @@ def _upcast_reduction(eqn: JaxprEqn) -> JaxprEqn | None:
         return eqn
     if eqn.primitive.name not in compat.DEVICE_REDUCTIONS:
         return None
-    operand: Any = eqn.invars[0]
-    if not is_low_precision(dtype := operand.aval.dtype):
+    if not is_low_precision(dtype := get_avals(eqn.invars)[0].dtype):
         return None
     return make_call_eqn(lambda x: eqn.primitive.bind(upcast(x), **eqn.params).astype(dtype), eqn)

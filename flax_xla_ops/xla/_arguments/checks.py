@@ -1,7 +1,7 @@
 """TensorFlow's rules for arrays, lists and constants.
 
-The module is imported as ``check``. Each function takes an argument's name, for its errors, and
-returns the value in canonical form.
+The module is imported as ``check``. Its functions take each argument's name, for their errors, and
+most return the value in canonical form.
 """
 
 from collections.abc import Mapping, Sequence

@@ -19,7 +19,7 @@ _MASKED = -0.7 * float(np.finfo("float32").max)
 Results = tuple[jax.Array, jax.Array, jax.Array]
 """The output, each query's highest score, and the logarithm of its weights' sum relative to that.
 
-Added up, a large score would round the logarithm away.
+The last two stay separate, because adding a large score would round the logarithm away.
 """
 
 
@@ -34,14 +34,14 @@ def blockwise_attention(
         count = 1 if x.shape[1] == 1 else groups
         return x.reshape(x.shape[0], count, x.shape[1] // count, *x.shape[2:])
 
-    def expand_lengths(lengths: PyTree) -> PyTree:
-        return None if lengths is None else lengths.reshape(batch, 1, 1, 1, 1)
+    def expand_lengths(lengths: jax.Array) -> jax.Array:
+        return lengths.reshape(batch, 1, 1, 1, 1)
 
     # Upcast, so that each block's share of a gradient is summed in float32.
     q, k, v = (split_heads(upcast(x).swapaxes(1, 2)) for x in (q, k, v))
     bias, mask = jax.tree.map(split_heads, (None if bias is None else bias.astype(q.dtype), mask))
     y, row_max, log_sum = _attend(
-        tiling, Operands(q * scale, k, v, bias, mask, expand_lengths(key_lengths))
+        tiling, Operands(q * scale, k, v, bias, mask, jax.tree.map(expand_lengths, key_lengths))
     )
     if jax.tree.leaves((bias, mask, key_lengths, tiling.before)):  # a query may see nothing
         y = jnp.where(row_max == _MASKED, v.mean(-2, keepdims=True), y)
@@ -69,13 +69,13 @@ def _attend_tile(
 
 @_attend.defjvp
 def _attend_jvp(tiling: Tiling, primals: PyTree, tangents: PyTree) -> tuple[Results, Results]:
-    """Its transpose is flash attention's backward pass: five matmuls for each tile."""
+    """Computes tangents whose transpose is flash attention's backward pass: five matmuls a tile."""
     if tiling.saves_weights(*primals):
         positions = Positions.of(*primals)
         return jax.jvp(lambda x: _attend_tile(tiling, positions, [x], None), primals, tangents)
 
     @partial(jax.checkpoint, prevent_cse=False)
-    def tile(
+    def tile_jvp(
         positions: Positions, operands: list[Operands], results: Results
     ) -> tuple[jax.Array, jax.Array]:
         (x, dx), (y, row_max, log_sum) = operands, results
@@ -93,7 +93,7 @@ def _attend_jvp(tiling: Tiling, primals: PyTree, tangents: PyTree) -> tuple[Resu
         return dy, dlog_sum
 
     results = _attend(tiling, *primals)
-    dy, dlog_sum = tiling.map(tile, [*primals, Operands(*tangents[0][:4])], results)
+    dy, dlog_sum = tiling.map(tile_jvp, [*primals, Operands(*tangents[0][:4])], results)
     return results, (dy, jnp.zeros_like(results[1]), dlog_sum)  # any offset gives the same weights
 
 

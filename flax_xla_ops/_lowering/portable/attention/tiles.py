@@ -1,4 +1,4 @@
-"""Splitting attention into tiles: some heads, a block of queries, and the keys that they see."""
+"""Splits attention into tiles: some heads, a block of queries, and the keys that they see."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,14 +23,18 @@ _MAX_BANDS = 4
 
 
 class Operands(NamedTuple):
-    """Each is ``[batch, groups, heads in a group, ...]``, or has size 1 where it broadcasts."""
+    """Attention's operands, each ``[batch, groups, heads in a group, ...]``.
 
-    query: PyTree
+    A dimension that broadcasts has size 1. ``key`` and ``value`` are ``None`` while a loop over
+    blocks of queries carries the rest.
+    """
+
+    query: jax.Array
     key: PyTree
     value: PyTree
-    bias: PyTree
-    mask: PyTree = None
-    key_lengths: PyTree = None
+    bias: jax.Array | None
+    mask: jax.Array | None = None
+    key_lengths: jax.Array | None = None
 
 
 class Positions(NamedTuple):
@@ -40,35 +44,41 @@ class Positions(NamedTuple):
     keys: jax.Array
 
     @classmethod
-    def of(cls, whole: Operands) -> "Positions":
-        return cls(jnp.arange(whole.query.shape[3])[:, None], jnp.arange(whole.key.shape[3]))
+    def of(cls, x: Operands) -> "Positions":
+        """Returns the positions of all the queries and keys in ``x``."""
+        return cls(jnp.arange(x.query.shape[3])[:, None], jnp.arange(x.key.shape[3]))
 
 
 Tile = Callable[[Positions, list[Operands], PyTree], PyTree]
-"""``(places, operands, rows) -> rows``, where rows are arrays with a row for each query."""
+"""``(positions, operands, rows) -> rows``, where rows are arrays with a row for each query."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A query sees ``before`` and ``after`` keys around its own position. ``None`` is all."""
+    """Splits attention into tiles, and skips the keys that none of a tile's queries can see.
+
+    Attributes:
+        before: How many keys a query sees before its own position, or ``None`` for all.
+        after: How many it sees after its own position, or ``None`` for all.
+        dtype: The dtype of the matmuls' operands.
+        is_partitioned: Whether XLA may shard the batch and the heads. A loop over them would then
+            all-gather them.
+    """
 
     before: int | None
     after: int | None
     dtype: np.dtype
-    """The dtype of the matmuls' operands."""
     is_partitioned: bool
-    """If so, XLA may split the batch and the heads, and a loop over them would gather them."""
 
     def map(self, tile: Tile, operands: list[Operands], rows: PyTree) -> PyTree:
         """Runs ``tile`` on every tile. All of ``operands`` are sliced alike."""
         (batch, groups, heads, queries, _), keys = operands[0].query.shape, operands[0].key.shape[3]
         run: Callable[[PyTree], PyTree] = partial(self._map_bands, tile, queries, keys)
         if not self.is_partitioned and is_static(batch, queries, keys):
-            room = _TILE_SCORES // max(
-                1, heads * min(queries, _BLOCK_QUERIES) * self._count_visible_keys(queries, keys)
-            )
-            run = partial(_map_chunks, run, 1, largest_divisor(groups, room))
-            run = partial(_map_chunks, run, 0, largest_divisor(batch, room // groups))
+            block_scores = min(queries, _BLOCK_QUERIES) * self._count_visible_keys(queries, keys)
+            groups_per_tile = _TILE_SCORES // max(1, heads * block_scores)
+            run = partial(_map_chunks, run, 1, largest_divisor(groups, groups_per_tile))
+            run = partial(_map_chunks, run, 0, largest_divisor(batch, groups_per_tile // groups))
         return run((operands, rows))
 
     def saves_weights(self, x: Operands) -> bool:
@@ -89,35 +99,40 @@ class Tiling:
         return min(keys, min(queries, _BLOCK_QUERIES) + self.before + self.after)
 
     def _map_bands(self, tile: Tile, queries: int, keys: int, arrays: PyTree) -> PyTree:
+        """Runs ``tile`` on each block of queries, in one loop for each band."""
         operands, rows = arrays
         if not is_static(queries, keys) or queries <= _BLOCK_QUERIES:
             return tile(Positions.of(operands[0]), operands, rows)
 
-        whole, reach = queries // _BLOCK_QUERIES, self._count_visible_keys(queries, keys)
-        growing = self.after is not None and reach == keys
-        step = _BLOCK_QUERIES * ceil_div(whole, _MAX_BANDS if growing else 1)
-        edges = sorted({*range(0, whole * _BLOCK_QUERIES, step), whole * _BLOCK_QUERIES, queries})
+        full_blocks = queries // _BLOCK_QUERIES
+        blocked_queries = full_blocks * _BLOCK_QUERIES
+        block_keys = self._count_visible_keys(queries, keys)
+        # Under a causal mask, later blocks see more keys.
+        is_growing = self.after is not None and block_keys == keys
+        step = _BLOCK_QUERIES * ceil_div(full_blocks, _MAX_BANDS if is_growing else 1)
+        edges = sorted({*range(0, blocked_queries, step), blocked_queries, queries})
         bands = []
         for start, stop in pairwise(edges):
-            seen = keys if self.after is None else min(keys, stop + self.after)
-            shared = [_slice_keys(x, partial(_slice, 0, seen)) for x in operands]
+            band_keys = keys if self.after is None else min(keys, stop + self.after)
+            shared = [_slice_keys(x, partial(_slice, 0, band_keys)) for x in operands]
             own = [x._replace(key=None, value=None) for x in shared]
             positions = jnp.arange(queries).reshape(1, 1, 1, -1, 1)
             band = jax.tree.map(partial(_slice, start, stop, dim=3), (positions, own, rows))
-            block = partial(self._run_block, tile, shared, seen, min(seen, reach))
+            block = partial(self._run_block, tile, shared, band_keys, min(band_keys, block_keys))
             bands.append(_map_chunks(block, 3, min(_BLOCK_QUERIES, stop - start), band))
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, 3), *bands)
 
     def _run_block(
-        self, tile: Tile, shared: list[Operands], seen: int, reach: int, arrays: PyTree
+        self, tile: Tile, shared: list[Operands], band_keys: int, block_keys: int, arrays: PyTree
     ) -> PyTree:
+        """Runs ``tile`` on one block of queries, and the keys that are visible to it."""
         positions, own, rows = arrays
         positions, first = positions[0, 0, 0], jnp.int32(0)
         operands = [x._replace(key=s.key, value=s.value) for x, s in zip(own, shared, strict=True)]
-        if reach < seen:
-            first = jnp.clip(positions[0, 0] - self.before, 0, seen - reach)
-            operands = [_slice_keys(x, partial(_slice_window, first, reach)) for x in operands]
-        return tile(Positions(positions, first + jnp.arange(reach)), operands, rows)
+        if block_keys < band_keys:
+            first = jnp.clip(positions[0, 0] - self.before, 0, band_keys - block_keys)
+            operands = [_slice_keys(x, partial(_slice_window, first, block_keys)) for x in operands]
+        return tile(Positions(positions, first + jnp.arange(block_keys)), operands, rows)
 
 
 def _slice_keys(x: Operands, slicer: Callable[..., jax.Array]) -> Operands:
@@ -144,7 +159,7 @@ def _map_chunks(f: Callable[[PyTree], PyTree], dim: int, size: int, arrays: PyTr
     if all(x.shape[dim] <= size for x in leaves):
         return f(arrays)
 
-    def chunks(x: jax.Array) -> jax.Array | None:
+    def split_chunks(x: jax.Array) -> jax.Array | None:
         if x.shape[dim] == 1:
             return None
         return jnp.moveaxis(x.reshape(*x.shape[:dim], -1, size, *x.shape[dim + 1 :]), dim, 0)
@@ -153,5 +168,5 @@ def _map_chunks(f: Callable[[PyTree], PyTree], dim: int, size: int, arrays: PyTr
         pairs = zip(leaves, own, strict=True)
         return f(jax.tree.unflatten(structure, [x if part is None else part for x, part in pairs]))
 
-    results = lax.map(step, list(map(chunks, leaves)))
+    results = lax.map(step, list(map(split_chunks, leaves)))
     return jax.tree.map(lambda y: lax.collapse(jnp.moveaxis(y, 0, dim), dim, dim + 2), results)

@@ -19,7 +19,7 @@ class Problem:
     With ``x: [batch, *size, groups*inputs]``, ``w: [*window, inputs, groups*outputs]``
     and ``y: [batch, *out, groups*outputs]``, the task is ``y`` from ``(x, w)``, or
     with ``kernel_gradient`` set, ``w``'s cotangent from ``x`` and ``y``'s cotangent.
-    An input gradient is the first task with ``input_dilation`` in offsets of ``stride``.
+    An input gradient is the first task with ``input_dilation`` in place of ``stride``.
     """
 
     kernel_gradient: bool
