@@ -86,7 +86,7 @@ class GPT(nnx.Module):
         self.vocabulary, self.context, self.dtype = vocabulary, context, dtype
         self.width, self.depth, self.heads = width, depth, heads
         self.microbatches, self.remat = microbatches, remat
-        self.by_hand = layers is nnx  # on stock layers, XLA alone partitions the model
+        self.uses_shards = layers is nnx  # on stock layers, XLA alone partitions the model
 
         def make_block(key: jax.Array) -> Block:
             gain = (2 * depth) ** -0.5  # keeps the sum of all branches at one branch's scale
@@ -127,7 +127,7 @@ class GPT(nnx.Module):
         step: Callable[..., _Carry] = partial(_apply_block, self.dropout.rate)
         if self.remat:
             step = jax.checkpoint(step, prevent_cse=False)
-        if self.by_hand and nontrivial_axes(mesh, STAGE):
+        if self.uses_shards and nontrivial_axes(mesh, STAGE):
             count = self._count_microbatches(len(x), mesh)
             x, _ = spmd.pipeline(step, stack, carry, axis_name=STAGE, microbatches=count)
         else:
@@ -157,7 +157,7 @@ class GPT(nnx.Module):
             A scalar.
         """
         features = self.features(tokens)
-        if not self.by_hand:
+        if not self.uses_shards:
             losses = optax.softmax_cross_entropy_with_integer_labels(self.logits(features), targets)
             return losses.sum(where=targets >= 0)
         table = self._gather_embedding().embedding[...]

@@ -69,12 +69,12 @@ class MobileNet(nnx.Module):
         self.body = nnx.Sequential(*body, global_average_pool)
         self.head = layers.Linear(width, classes, rngs=rngs)
         self.dropout = ExampleDropout(dropout, rngs=rngs)
-        self.by_hand = layers is nnx  # stock BatchNorm would be wrong on shards
+        self.uses_shards = layers is nnx  # stock BatchNorm would be wrong on shards
 
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps ``[batch, height, width, channels]`` to float32 logits, ``[batch, classes]``."""
         axes = batch_axes(get_mesh_for(self))
-        if not (self.by_hand and axes):
+        if not (self.uses_shards and axes):
             return self.head(self.dropout(self.body(shard_batch(images))))
         # Only the batch's axes become manual, so XLA can still split the features.
         shards = nnx.FullToShard(jax.P(axes), pad="edge", axis_names=axes)(images)

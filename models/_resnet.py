@@ -153,13 +153,13 @@ class ResNet(nnx.Module):
         self.body = nnx.Sequential(*body, global_average_pool)
         self.head = layers.Linear(in_features, classes, rngs=rngs)
         self.dropout = ExampleDropout(dropout, rngs=rngs)
-        self.by_hand = layers is nnx  # stock BatchNorm would be wrong on shards
+        self.uses_shards = layers is nnx  # stock BatchNorm would be wrong on shards
 
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps ``[batch, height, width, channels]`` to float32 logits, ``[batch, classes]``."""
         axes = batch_axes(get_mesh_for(self))
         x = (images - jnp.array(self.mean)) / jnp.array(self.std)
-        if self.by_hand and axes:
+        if self.uses_shards and axes:
             x = nnx.PerShard(self.body, jax.P(axes), jax.P(axes), axis_names=axes)(x)
         else:
             x = self.body(shard_batch(x))

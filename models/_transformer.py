@@ -44,7 +44,7 @@ class Branch(nnx.Module):
             mixed_features, width, kernel_init=down_init, use_bias=False, **options
         )
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))  # added once, after the sum
-        self.by_hand = layers is nnx  # on stock layers, XLA alone partitions the branch
+        self.uses_shards = layers is nnx  # on stock layers, XLA alone partitions the branch
 
     def variable_specs(self) -> Iterator[tuple[nnx.Variable, jax.P]]:
         """Yields each tensor-parallel parameter with the spec by which ``per_shard`` shards it."""
@@ -53,7 +53,7 @@ class Branch(nnx.Module):
         yield self.down.kernel, jax.P(MODEL, None)
 
     def __call__(self, x: jax.Array, *args: Any) -> jax.Array:
-        if not (self.by_hand and nontrivial_axes(jax.sharding.get_abstract_mesh(), MODEL)):
+        if not (self.uses_shards and nontrivial_axes(jax.sharding.get_abstract_mesh(), MODEL)):
             return self._apply_without_bias(x, *args) + self.bias[...]
         # Only this axis becomes manual, so XLA goes on splitting the batch.
         replicated = spmd.full_to_shard(x, jax.P(), axis_names=[MODEL])
@@ -75,7 +75,7 @@ class Attention(Branch):
         batch, tokens, _ = x.shape
         query, key, value = jnp.split(x.reshape(batch, tokens, -1, 3 * self.head_width), 3, -1)
         if cache is None:
-            library = ops if self.by_hand else jax.nn
+            library = ops if self.uses_shards else jax.nn
             y = library.dot_product_attention(query, key, value, is_causal=True)
         else:
             y = cache.attend(query, key, value, lengths, attention_fn=ops.dot_product_attention)

@@ -101,7 +101,7 @@ class UNet(nnx.Module):
         self.body = Level(channels, widths, dtype=dtype, layers=layers, rngs=rngs)
         self.head = layers.Linear(widths[0], classes, rngs=rngs)
         self.dropout = ExampleDropout(dropout, rngs=rngs)
-        self.by_hand = layers is nnx  # stock BatchNorm would be wrong on shards
+        self.uses_shards = layers is nnx  # stock BatchNorm would be wrong on shards
 
     def __call__(self, images: jax.Array) -> jax.Array:
         """Maps ``[batch, height, width, channels]`` to ``classes`` float32 logits per pixel."""
@@ -115,7 +115,7 @@ class UNet(nnx.Module):
                 f"The images' {rows} rows shrink to {coarsest}, which {HEIGHT}={devices} devices "
                 f"cannot share evenly. Resize them to a multiple of {devices * self.shrinkage}."
             )
-        if self.by_hand and nontrivial_axes(mesh, HEIGHT):
+        if self.uses_shards and nontrivial_axes(mesh, HEIGHT):
             spec, axes = jax.P(batch_axes(mesh) or None, HEIGHT), (*batch_axes(mesh), HEIGHT)
             x = nnx.PerShard(self.body, spec, spec, axis_names=axes)(x)
         else:

@@ -40,10 +40,7 @@ def parse_per_dim(name: str, value: Any, rank: int, *, minimum: int = 1) -> tupl
     if len(values) != rank or not all(
         isinstance(item, int | np.integer) and item >= minimum for item in values
     ):
-        raise ValueError(
-            f"{name} is {value!r}. Pass {rank} integers of at least {minimum}, "
-            "one for each dimension of the window."
-        )
+        raise ValueError(f"{name} is {value!r}. Pass {rank} integers of at least {minimum}.")
     return tuple(map(int, values))
 
 

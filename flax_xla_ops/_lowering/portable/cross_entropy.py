@@ -96,7 +96,7 @@ def _losses_and_grads(
 
     def add_block(sums: PyTree, block: PyTree) -> tuple[PyTree, PyTree]:
         x, labels, weights = block
-        # Fused with the softmax, the product would run on a few rows at a time.
+        # Fused with the softmax, the matmul would run on a few rows at a time.
         losses, dlogits, scale = _loss_and_dlogits(
             materialize(matmul(x, forward)) + bias[None], labels
         )
