@@ -28,6 +28,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_docstring(example):
     example.globs = {name: getattr(flax_xla_ops, name) for name in flax_xla_ops.__all__}
@@ -35,6 +36,7 @@ def test_docstring(example):
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
+@pytest.mark.slow(except_for=["README.md"])
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -9,6 +9,7 @@ from flax_xla_ops.training.data import fashion_mnist_sample
 from tests.training.data.tfds.helpers import prepare_set
 
 
+@pytest.mark.slow
 def test_nnx_on_tfds_data(tmp_path):
     sample = fashion_mnist_sample()
     images, labels = sample.train.take(np.arange(128))
@@ -21,6 +22,7 @@ def test_nnx_on_tfds_data(tmp_path):
     assert losses[-1] < 0.7 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run",
     [lambda: linen_tensor_parallel.main(steps=20), lambda: keras_data_parallel.main(epochs=2)],

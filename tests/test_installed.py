@@ -68,6 +68,7 @@ def test_import_loads_no_framework(site, tmp_path):
     assert run_python(site, tmp_path, "; ".join(steps)).stdout == "[]\n['jax']\n"
 
 
+@pytest.mark.slow
 def test_default_run_on_four_devices_reaches_85_percent(site, tmp_path):
     result = run_command(site, tmp_path, "train --devices 4 --mesh data=4")
     assert result.returncode == 0, result.stderr
@@ -79,6 +80,7 @@ def test_default_run_on_four_devices_reaches_85_percent(site, tmp_path):
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow(except_for=["steps"])
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

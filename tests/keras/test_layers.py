@@ -100,6 +100,7 @@ def test_keras_has_no_option_that_our_calls_do_not_know():
         assert {o for o in options if not o.endswith(of_weights)} <= set(known.split()), name
 
 
+@pytest.mark.slow(except_for=["Conv1D0"])
 @pytest.mark.parametrize(("name", "shape", "args", "options"), CASES, ids=[c[0] for c in CASES])
 def test_matches_stock(name, shape, args, options):
     ours, stock = build_ours_and_stock(name, shape, *args, **options)

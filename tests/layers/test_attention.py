@@ -41,6 +41,7 @@ def rope_options():
     return [{"attention_fn": partial(nnx.dot_product_attention_with_rope, rope=nnx.RoPE(10.0))}]
 
 
+@pytest.mark.slow(except_for=["default-None"])
 @pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize(
     "options",
@@ -54,6 +55,7 @@ def test_decoding_matches_the_causal_forward_pass(window, options):
     assert_decodes(partial(jit_call, make_decoder(window, **options)), want)
 
 
+@pytest.mark.slow
 def test_decoding_eagerly_in_bfloat16():
     want = causal_forward(make_attention(flax.nnx, decode=False, dtype="bfloat16"))
     layer = make_attention(nnx, decode=True, dtype="bfloat16")
@@ -61,6 +63,7 @@ def test_decoding_eagerly_in_bfloat16():
     assert_decodes(layer, want, 2**-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 3])
 def test_linen_decoding(window):
     stock = flax.linen.MultiHeadAttention(**ATTENTION)
@@ -101,6 +104,7 @@ def test_a_mask_over_the_new_tokens(window):
     assert_close(jnp.concatenate(got, 1), want)
 
 
+@pytest.mark.slow(except_for=["batch-None-explicit"])
 @each_kind
 @pytest.mark.parametrize(("split", "window"), [*((split, None) for split in SPLITS), ("length", 4)])
 def test_a_sharded_cache(kind, split, window):
@@ -112,6 +116,7 @@ def test_a_sharded_cache(kind, split, window):
     assert layer.cached_key[...].sharding.is_equivalent_to(sharding, 4)
 
 
+@pytest.mark.slow(except_for=["('explicit', 2, 2)"])
 @pytest.mark.parametrize("mesh", [None, ("auto", 4, 1), ("explicit", 2, 2)], ids=str)
 def test_decoding_per_shard(mesh):
     @nnx.jit
@@ -156,6 +161,7 @@ ERRORS = {
 }
 
 
+@pytest.mark.slow(except_for=["Call init_cache first"])
 @pytest.mark.parametrize("message", ERRORS)
 def test_error_messages(message):
     with pytest.raises(ValueError, match=message):

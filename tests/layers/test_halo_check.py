@@ -14,6 +14,7 @@ from tests.meshes import each_mesh
 from tests.nnx.helpers import NORMAL_AFFINE, assert_sharded_matches_stock, make_layer, run_per_shard
 
 
+@pytest.mark.slow(except_for=["('mixed', 2, 2)"])
 @each_mesh
 def test_a_convolution_split_by_height_with_halos(mesh):
     spec = P("e", "d")
@@ -27,6 +28,7 @@ def test_a_convolution_split_by_height_with_halos(mesh):
     assert_sharded_matches_stock(mesh, ours, lambda: stock(rngs=nnx.Rngs(0)), normal(2, 17, 3, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["shards", "per shard"])
 def test_a_split_is_tracked_through_downsampling(mode):
     """After pooling and a halo exchange, a shard has as many rows as it began with."""

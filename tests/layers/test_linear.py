@@ -8,6 +8,7 @@ from flax_xla_ops import linen, nnx
 from tests.layers.helpers import KEY, case_id
 
 
+@pytest.mark.slow(except_for=["LinearGeneral-(1,1)-default"])
 @pytest.mark.parametrize(
     ("name", "arguments", "options"),
     [
@@ -29,6 +30,7 @@ def test_nnx_sums_a_bfloat16_bias_gradient_in_float32(name, arguments, options):
     assert (y.dtype, getattr(grads, "out", grads).bias[...].item()) == (jnp.bfloat16, 1024)
 
 
+@pytest.mark.slow(except_for=["Dense-(1,)"])
 @pytest.mark.parametrize(
     ("name", "args"),
     [

@@ -72,6 +72,7 @@ def test_batch_norm_on_shards_with_unequal_counts():
     np.testing.assert_allclose(norm.mean[...], [2.6], rtol=1e-6)
 
 
+@pytest.mark.slow(except_for=["None-BatchNorm-explicit"])
 @each_kind
 @pytest.mark.parametrize("layer", ["BatchNorm", "LayerNorm", "inference"])
 @pytest.mark.parametrize("param_specs", [None, P("e"), {"scale": P("e")}], ids=str)
@@ -87,6 +88,7 @@ def test_norms_with_split_features(kind, layer, param_specs):
     assert_sharded_matches_stock((kind, 2, 2), ours, partial(norm, flax.nnx), normal(5, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layer", "options"),
     [("BatchNorm", {"axis": 1}), ("LayerNorm", {"reduction_axes": (1, 2)})],

@@ -66,6 +66,7 @@ LINEN_MODES = {
 }
 
 
+@pytest.mark.slow(except_for=["shards-('mixed', 2, 2)"])
 @each_mesh
 @pytest.mark.parametrize("mode", NNX_MODES)
 def test_nnx_mlp(mesh, mode):
@@ -74,6 +75,7 @@ def test_nnx_mlp(mesh, mode):
     )
 
 
+@pytest.mark.slow(except_for=["full arrays-('explicit', 4, 2)"])
 @pytest.mark.parametrize("mesh", [None, ("auto", 2, 2), ("explicit", 4, 2)], ids=str)
 @pytest.mark.parametrize("mode", LINEN_MODES)
 def test_linen_mlp(mesh, mode):
@@ -83,6 +85,7 @@ def test_linen_mlp(mesh, mode):
     assert_matches_stock(ours, lambda: chain(linen_mlp(False)), normal(6, 3), mesh, 5e-5)
 
 
+@pytest.mark.slow(except_for=["full arrays"])
 @pytest.mark.parametrize("mode", NNX_MODES)
 def test_nnx_mlp_in_bfloat16(mode):
     def to_bfloat16(model):
@@ -98,6 +101,7 @@ def test_nnx_mlp_in_bfloat16(mode):
         )
 
 
+@pytest.mark.slow(except_for=["shards-BatchNorm"])
 @pytest.mark.parametrize("norm", ["BatchNorm", "LayerNorm"])
 @pytest.mark.parametrize("mode", ["shards", "per shard"])
 def test_a_norm_inside_a_tensor_parallel_mlp(mode, norm):
@@ -107,6 +111,7 @@ def test_a_norm_inside_a_tensor_parallel_mlp(mode, norm):
     assert_sharded_matches_stock(("auto", 2, 2), ours, partial(nnx_stock_mlp, [norm]), normal(6, 3))
 
 
+@pytest.mark.slow(except_for=["full arrays-explicit"])
 @each_kind
 @pytest.mark.parametrize("mode", NNX_MODES)
 def test_nnx_has_one_all_reduce_forward_and_one_backward(kind, mode):
@@ -137,6 +142,7 @@ def test_linen_has_one_all_reduce_forward_and_one_backward(mode):
     assert [(c.op, c.bytes) for c in sent if "d" in c.axes] == [("all-reduce", x.nbytes)] * 2
 
 
+@pytest.mark.slow
 @each_kind
 def test_parameters_equal_linears_and_are_sharded(kind):
     with mesh_of(kind):
@@ -180,6 +186,7 @@ def test_stacked_parallel_layers():
     assert_close(y, scanned(stock, x))
 
 
+@pytest.mark.slow
 def test_eagerly_on_the_operands_mesh():
     with mesh_of(d=2, e=2):
         x = jax.device_put(normal(4, 3), P("e"))

@@ -9,6 +9,7 @@ from tests.layers.helpers import WEIGHTS, case_id
 from tests.linen.helpers import apply_per_shard, assert_layer_matches_stock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "args", "options"),
     [

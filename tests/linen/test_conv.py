@@ -15,6 +15,9 @@ WINDOWS = [
 ]
 
 
+@pytest.mark.slow(
+    except_for=["Conv-(4,(3,2))-strides=(3,2),padding=[(1,2),0],use_bias=False,precision=highest"]
+)
 @pytest.mark.parametrize(
     ("name", "args", "options"),
     [

@@ -36,6 +36,7 @@ def test_signatures_equal_stock(name, method):
     assert parameters(linen) == parameters(flax.linen)
 
 
+@pytest.mark.slow
 def test_checkpoints_and_intermediates_match_stock():
     x = normal(2, 4, 2)
     ours, stock = (Parent(lambda nn=nn: chain(network(nn))) for nn in (linen, flax.linen))

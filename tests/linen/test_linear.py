@@ -14,6 +14,7 @@ from tests.layers.helpers import KEY, WEIGHTS, case_id
 from tests.linen.helpers import apply_per_shard, assert_layer_matches_stock, assert_matches_stock
 
 
+@pytest.mark.slow(except_for=["Dense-(3,)-default"])
 @pytest.mark.parametrize(
     ("name", "args", "options"),
     [

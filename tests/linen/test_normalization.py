@@ -13,6 +13,7 @@ from tests.layers.helpers import AFFINE, KEY, case_id
 from tests.linen.helpers import TRAINING, assert_layer_matches_stock, assert_matches_stock
 
 
+@pytest.mark.slow(except_for=["BatchNorm-()-use_running_average=False,momentum=0.5"])
 @pytest.mark.parametrize(
     ("name", "args", "options"),
     [

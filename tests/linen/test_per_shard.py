@@ -16,6 +16,7 @@ from tests.linen.helpers import apply_per_shard, assert_matches_stock, chain, ne
 from tests.meshes import each_kind
 
 
+@pytest.mark.slow(except_for=["per shard-('explicit', 4, 1)"])
 @pytest.mark.parametrize("mesh", [None, ("auto", 4, 2), ("explicit", 4, 1)], ids=str)
 @pytest.mark.parametrize("mode", ["between conversions", "per shard"])
 def test_on_an_uneven_batch(mesh, mode):

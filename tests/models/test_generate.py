@@ -31,6 +31,7 @@ def uncached_tokens(gpt_state):
     return [text[-NEW_TOKENS:] for text in texts]
 
 
+@pytest.mark.slow(except_for=["data=2,model=2"])
 @pytest.mark.parametrize("mesh", ["", "data=2,model=2", "fsdp=4,stage=2"])
 def test_cached_generation_equals_full_passes(gpt_state, uncached_tokens, mesh):
     with use_mesh(mesh):

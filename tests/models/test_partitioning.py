@@ -47,6 +47,7 @@ def test_explicit_axes_raise():
         jax.eval_shape(lambda: build("convnext")(make_batch("convnext")[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobilenet", "resnet"])
 def test_data_parallel_sends_only_statistics(name):
     collectives = trace_collectives(name, "data=4")
@@ -54,6 +55,7 @@ def test_data_parallel_sends_only_statistics(name):
     assert max(collective.bytes for collective in collectives) <= 4 * (2 * 8 + 1)
 
 
+@pytest.mark.slow
 def test_a_fully_sharded_convnext_gathers_parameters_and_no_activations():
     collectives = trace_collectives("convnext", "fsdp=2")
     assert ops_and_axes(collectives) == {("all-gather", "fsdp")}

@@ -43,6 +43,7 @@ def assert_options_rebuild_the_model(loaded):
     assert nnx.to_pure_dict(shapes[0]) == nnx.to_pure_dict(shapes[1])
 
 
+@pytest.mark.slow
 def test_resnet_matches_pytorch():
     loaded = load_pretrained(RESNET)
     assert (loaded.name, loaded.image_size, loaded.tokenizer_file) == ("resnet", 224, None)
@@ -50,6 +51,7 @@ def test_resnet_matches_pytorch():
     assert_options_rebuild_the_model(loaded)
 
 
+@pytest.mark.slow
 def test_resnext_matches_pytorch(tmp_path):
     config = json.loads(Path(hf_hub_download(RESNET, "config.json")).read_text())
     config |= {"architecture": "resnext50_32x4d", "num_classes": 10}
@@ -60,6 +62,7 @@ def test_resnext_matches_pytorch(tmp_path):
     assert_matches_pytorch(forward(loaded.model, make_images(48)), "resnext_logits")
 
 
+@pytest.mark.slow
 def test_a_new_head_keeps_the_body(tmp_path):
     for name in "config.json", "model.safetensors":
         shutil.copy(hf_hub_download(RESNET, name), tmp_path)
@@ -76,6 +79,7 @@ def test_a_new_head_keeps_the_body(tmp_path):
     assert grey.shape == (2, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2], ids=["one device", "tensor-parallel"])
 def test_gpt2_matches_pytorch(devices):
     with mesh_of(model=devices):

@@ -54,6 +54,7 @@ def train_cached(name, mesh="", layers=nnx):
         return jax.jit(train)(build_from_state(name, state, layers=layers), *make_batch(name))
 
 
+@pytest.mark.slow(except_for=["mobilenet"])
 @pytest.mark.parametrize("name", MODELS)
 def test_training_matches_stock_layers(name):
     losses, _ = train_cached(name)
@@ -61,6 +62,7 @@ def test_training_matches_stock_layers(name):
     assert_close(train_cached(name), train_cached(name, layers=flax.nnx), 1e-4)
 
 
+@pytest.mark.slow(except_for=["gpt-data=2,fsdp=2,model=2"])
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [
@@ -76,6 +78,7 @@ def test_training_matches_one_device(name, mesh):
     assert_close(train_cached(name, mesh), train_cached(name), 1e-4)
 
 
+@pytest.mark.slow(except_for=["resnet-data=2,fsdp=2"])
 @pytest.mark.parametrize(
     ("name", "mesh"),
     [("resnet", "data=2,fsdp=2"), ("unet", "height=2"), ("gpt", "stage=2,model=2")],
@@ -87,6 +90,7 @@ def test_stock_layers_run_on_a_mesh(name, mesh):
     assert_close(loss, train_cached(name)[0][0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mesh", "options"),
     [
@@ -120,6 +124,7 @@ def test_only_training_mode_draws_masks_and_updates_statistics(name):
     assert changed == [False, True]
 
 
+@pytest.mark.slow(except_for=["resnet"])
 @pytest.mark.parametrize("name", MODELS)
 def test_defaults_compute_in_bfloat16_and_keep_float32(name):
     sizes = (256, 64) if name == "gpt" else (3, 10)
@@ -132,6 +137,7 @@ def test_defaults_compute_in_bfloat16_and_keep_float32(name):
     assert "bf16" in str(traced)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "mesh"), [("unet", "height=2"), ("gpt", "stage=2,model=2")])
 def test_bfloat16_trains_on_a_mesh(name, mesh):
     state = initial_state(name)
@@ -142,6 +148,7 @@ def test_bfloat16_trains_on_a_mesh(name, mesh):
     assert_close(losses, train_cached(name)[0], 2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobilenet", "gpt"])
 def test_initial_values_depend_on_neither_mesh_nor_layers(name):
     want = nnx.filter_state(initial_state(name), nnx.Param)

@@ -7,6 +7,7 @@ from tests.layers.helpers import case_id
 from tests.nnx.helpers import ATTENTION, assert_matches_stock
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments", "options"),
     [

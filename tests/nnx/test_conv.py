@@ -19,6 +19,7 @@ SHARED_OPTIONS = [
 ]
 
 
+@pytest.mark.slow(except_for=["default"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -32,6 +33,7 @@ def test_conv(options):
     assert_matches_stock("Conv", (4, 4, (3, 2)), WEIGHTS | options, normal(2, 7, 6, 4))
 
 
+@pytest.mark.slow(except_for=["default-False"])
 @pytest.mark.parametrize("transpose_kernel", [False, True])
 @pytest.mark.parametrize("options", SHARED_OPTIONS, ids=case_id)
 def test_conv_transpose(options, transpose_kernel):
@@ -51,6 +53,7 @@ def test_causal_conv():
     )
 
 
+@pytest.mark.slow(except_for=["None-Conv"])
 @pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
 @pytest.mark.parametrize("preferred", [None, jnp.float32])
 def test_bfloat16_conv(name, preferred):

@@ -34,6 +34,7 @@ def test_dropout_on_one_device_matches_stock(mesh):
     )
 
 
+@pytest.mark.slow(except_for=["P('d',)-{}-[0, 0, 2, 2]-explicit"])
 @each_kind
 @pytest.mark.parametrize(
     ("spec", "options", "equal_to"),
@@ -71,6 +72,7 @@ def test_dropout_in_a_bare_shard_map(checked):
         assert find_first_equal_rows(jax.jit(mapped)(jnp.ones((4, 64)))) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_dropout_shares_a_mask_along_a_downsampled_dimension():
     dropout = make_layer(nnx.Dropout, 0.5, broadcast_dims=[0])
     with mesh_of():

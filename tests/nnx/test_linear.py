@@ -8,6 +8,7 @@ from tests.layers.helpers import WEIGHTS, case_id
 from tests.nnx.helpers import assert_matches_stock
 
 
+@pytest.mark.slow(except_for=["Linear-(4,3)-default"])
 @pytest.mark.parametrize(
     ("name", "arguments", "options"),
     [

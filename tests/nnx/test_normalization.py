@@ -10,6 +10,7 @@ from tests.layers.helpers import AFFINE, case_id
 from tests.nnx.helpers import assert_matches_stock
 
 
+@pytest.mark.slow(except_for=["float32-axis=1,momentum=0.5,epsilon=0.1-default"])
 @pytest.mark.parametrize(
     ("options", "call"),
     [
@@ -32,6 +33,7 @@ def test_batch_norm(options, call, dtype):
     assert_matches_stock("BatchNorm", (4,), options, x.astype(jnp.dtype(dtype)), tolerance, **call)
 
 
+@pytest.mark.slow(except_for=["float32-default-default"])
 @pytest.mark.parametrize(
     ("options", "call"),
     [

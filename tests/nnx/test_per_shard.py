@@ -33,6 +33,7 @@ def unit_norm_model(nn):
     )
 
 
+@pytest.mark.slow(except_for=["17-P(('e', 'd'),)-('mixed', 2, 2)"])
 @each_mesh
 @pytest.mark.parametrize(("rows", "spec"), [(17, P(("e", "d"))), (5, P("d", "e"))], ids=str)
 def test_per_shard_with_an_uneven_batch(mesh, rows, spec):
@@ -91,6 +92,7 @@ def test_each_shard_draws_its_own_numbers(own):
     assert rngs() == reference()
 
 
+@pytest.mark.slow
 @each_kind
 def test_param_specs_shard_a_plain_linear_without_communication(kind):
     def linear(nn):

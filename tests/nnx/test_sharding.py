@@ -3,6 +3,7 @@
 from functools import partial
 
 import flax.nnx
+import pytest
 
 from flax_xla_ops import nnx
 from tests.helpers import normal
@@ -24,6 +25,7 @@ def block(nn):
     ]
 
 
+@pytest.mark.slow
 @each_mesh
 def test_layers_between_the_conversions(mesh):
     def ours():

@@ -15,6 +15,7 @@ from flax_xla_ops import ops
 from tests.helpers import assert_close, mesh_of, normal, temporary_bytes, traffic, with_gradients
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2)
 @given(st.data())
 def test_attention_matches_stock(data):
@@ -44,6 +45,7 @@ def test_attention_matches_stock(data):
             np.testing.assert_allclose(a, b, rtol=0, atol=2e-6, strict=True)
 
 
+@pytest.mark.slow(except_for=["-10000.0"])
 @pytest.mark.parametrize("low", [-1e4, -1e9, np.finfo("float32").min])
 def test_a_bias_that_hides_a_whole_row(low):
     real = np.arange(150) < 100

@@ -45,6 +45,7 @@ CONTRACTIONS = {
 }
 
 
+@pytest.mark.slow(except_for=["data parallel"])
 @pytest.mark.parametrize("name", CONTRACTIONS)
 def test_gradients_arrive_in_their_operands_sharding(name):
     def derivatives(f, *arrays):

@@ -13,6 +13,7 @@ from flax_xla_ops import ops
 from tests.helpers import assert_close, mesh_of, normal, temporary_bytes, traffic, with_gradients
 
 
+@pytest.mark.slow(except_for=["shape0-float32-none"])
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((3, 201), "float32"), ((), "float32"), ((5,), "bfloat16")]

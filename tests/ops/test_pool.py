@@ -40,6 +40,7 @@ def gradient_of_sum(pool, x, *args, **kwargs):
     return jax.jit(jax.grad(lambda x: pool(x, *args, **kwargs).sum()))(x).ravel()
 
 
+@pytest.mark.slow
 @settings(max_examples=2 * settings().max_examples)
 @given(st.sampled_from(POOLS), windows(), st.sampled_from([0.0, np.nan, np.inf, -np.inf]))
 def test_matches_flax_through_ties_and_non_finite_values(name, case, special):
@@ -49,6 +50,7 @@ def test_matches_flax_through_ties_and_non_finite_values(name, case, special):
     assert_close(run(getattr(ops, name), x, window), run(getattr(flax.nnx, name), x, window))
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(POOLS),
     windows(sizes=(8, 4, 12)),
@@ -120,6 +122,7 @@ def test_integer_padding_and_any_batch_shape(padding, batch):
     np.testing.assert_array_equal(got, want.reshape(*batch, 3, 3, 2), strict=True)
 
 
+@pytest.mark.slow(except_for=["max_pool-float8_e4m3fn"])
 @pytest.mark.parametrize("dtype", ["uint8", "int32", "bool", "float16", "float8_e4m3fn"])
 @pytest.mark.parametrize("name", ["max_pool", "min_pool"])
 def test_other_dtypes(name, dtype):
@@ -141,6 +144,7 @@ def test_indices_point_at_the_result(dilation, fill):
     np.testing.assert_array_equal(found.reshape(y.shape), y)
 
 
+@pytest.mark.slow(except_for=["max_pool"])
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", POOLS)
 def test_large_window_in_float64(name):

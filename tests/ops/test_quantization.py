@@ -17,6 +17,7 @@ def round_to_int8(x, axis):
     return np.rint(x / step).astype("float64") * step
 
 
+@pytest.mark.slow(except_for=["explicit-{'d': 4}"])
 @pytest.mark.parametrize("mesh", [{"d": 1}, {"d": 4}], ids=str)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_int8_rounds_all_three_matmuls(kind, mesh):

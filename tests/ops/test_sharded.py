@@ -65,6 +65,7 @@ BY_EXAMPLE = SORTS | WINDOWS | FOLDS
 IMAGES = normal(8, 8, 4, 4)
 
 
+@pytest.mark.slow(except_for=["sort_key_val-mixed"])
 @each_on_one_mesh(BY_EXAMPLE)
 def test_examples_stay_on_their_devices(kind, name):
     steps = map(with_gradients, BY_EXAMPLE[name])
@@ -73,6 +74,7 @@ def test_examples_stay_on_their_devices(kind, name):
     assert sent == ({"all-reduce": 4} if name == "any reducer" else {})
 
 
+@pytest.mark.slow(except_for=["max_pool"])
 @pytest.mark.parametrize("name", WINDOWS)
 def test_windows_along_an_explicit_height_exchange_only_halos(name):
     steps = map(with_gradients, WINDOWS[name])
@@ -85,6 +87,7 @@ def test_a_convolution_may_leave_a_height_that_no_longer_divides():
     checked_traffic(*steps, [IMAGES], [P("d", "e")], "explicit")
 
 
+@pytest.mark.slow(except_for=["sort_key_val-mixed"])
 @each_on_one_mesh(SORTS)
 def test_sorting_along_a_sharded_dimension(name, kind):
     checked_traffic(*map(with_gradients, SORTS[name]), [IMAGES], [P("d", "e")], kind)
@@ -98,6 +101,7 @@ PARTLY_MANUAL = {
 }
 
 
+@pytest.mark.slow(except_for=["sort"])
 @pytest.mark.parametrize("name", PARTLY_MANUAL)
 def test_gradients_where_shard_map_leaves_an_axis_explicit(name):
     ours, reference = PARTLY_MANUAL[name]

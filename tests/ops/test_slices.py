@@ -18,6 +18,7 @@ from tests.helpers import assert_close, compiled, mesh_of, normal, with_gradient
 pytestmark = pytest.mark.optimised
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_matches_lax(data):
     shape = data.draw(st.lists(st.integers(1, 4), max_size=3))
@@ -42,6 +43,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow(except_for=["4-float32-shift-update"])
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 @pytest.mark.parametrize(
     "read", [lambda y: y[:-1], lambda y: 2 * y[:0:-1]], ids=["shift", "reverse"]
@@ -103,6 +105,7 @@ def test_a_clamped_slice_keeps_its_gradient_under_vmap():
     assert jax.grad(total)(jnp.ones(4)).tolist() == [1, 2, 0, 1]
 
 
+@pytest.mark.slow(except_for=["8-explicit"])
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("start", [8, -9, 3])
 def test_starts_are_clamped_on_a_sharded_dimension(kind, start):

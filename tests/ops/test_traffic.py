@@ -46,6 +46,7 @@ def make_step(layer):
     return partial(step, params)
 
 
+@pytest.mark.slow(except_for=["depthwise-batch"])
 @pytest.mark.parametrize("sharded_dim", SPECS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_right_values_for_no_more_bytes_than_stock(name, sharded_dim):
@@ -59,6 +60,7 @@ def test_right_values_for_no_more_bytes_than_stock(name, sharded_dim):
         assert sum(traffic(ours, x).values()) <= sum(traffic(stock, x).values())
 
 
+@pytest.mark.slow(except_for=["grouped-explicit"])
 @pytest.mark.parametrize("kind", AXIS_TYPES)
 @pytest.mark.parametrize("name", ["multiplier", "grouped", "fewer groups than devices"])
 def test_groups_on_a_sharded_batch_only_sum_their_gradients(name, kind):
@@ -68,6 +70,7 @@ def test_groups_on_a_sharded_batch_only_sum_their_gradients(name, kind):
         assert set(traffic(make_step(make(nnx)), x)) == {"all-reduce"}
 
 
+@pytest.mark.slow(except_for=["dense"])
 @pytest.mark.parametrize("name", ["dense", "transposed", "fewer groups than devices"])
 def test_kernel_gradient_with_rows_sharded_over_one_axis_of_two(name):
     """JAX 0.10's own dense convolution gives twice the gradient here."""

@@ -185,6 +185,10 @@ SAME_AS = {
     shard_map_unchecked: shard_map,
 }
 
+# By default, every op goes through jit, and one goes through every transformation.
+QUICK_CASES = [f"{name}-jit" for name in CASES]
+QUICK_CASES += [f"depthwise-{transform.__name__}" for transform in TRANSFORMATIONS]
+
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
@@ -193,6 +197,7 @@ def expected(transform, case):
     return jax.device_get(transform(case.reference, case))
 
 
+@pytest.mark.slow(except_for=QUICK_CASES)
 @pytest.mark.parametrize("transform", TRANSFORMATIONS)
 @each_case
 def test_transformation(transform, case):
@@ -200,6 +205,7 @@ def test_transformation(transform, case):
     assert_close(transform(case.ours, case), want, 2e-5)
 
 
+@pytest.mark.slow(except_for=["mixed-P('d', 'e')-depthwise"])
 @each_case
 @pytest.mark.parametrize(
     ("kind", "spec"),
@@ -218,6 +224,7 @@ def test_on_a_mesh(kind, spec, case):
         assert_close(jax.jit(with_gradients(case.ours))(jax.device_put(x, spec), *rest), want, 2e-5)
 
 
+@pytest.mark.slow(except_for=["depthwise"])
 @each_case
 def test_against_finite_differences(case):
     assert_matches_finite_differences(case.ours, *case.operands(dtype="float64"))

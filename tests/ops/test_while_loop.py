@@ -86,6 +86,7 @@ def test_recomputes_no_more_than_the_binomial_optimum(count, checkpoints):
     assert len(runs) == count + optimum + count  # forward, recomputed, differentiated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gradient_inside", [False, True])
 def test_vmap_with_different_trip_counts(gradient_inside):
     w, xs, counts = normal(3, 3), normal(4, 3), [0, 50, 1, 7]
@@ -144,6 +145,7 @@ def test_state_off_the_derivatives_path_adds_no_nan(differentiate):
     np.testing.assert_allclose(differentiate(root)(4.0), 0.25, 1e-6)
 
 
+@pytest.mark.slow
 def test_pytrees_keys_and_custom_rules():
     @jax.custom_vjp
     def doubled(x):

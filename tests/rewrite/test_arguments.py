@@ -103,6 +103,7 @@ def trained():
     return train(nnx.jit(training_step))
 
 
+@pytest.mark.slow(except_for=["around jit"])
 @pytest.mark.parametrize(
     "wrap",
     [

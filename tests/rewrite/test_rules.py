@@ -37,6 +37,7 @@ OPS = {
 }
 
 
+@pytest.mark.slow(except_for=["min, channels first"])
 @pytest.mark.parametrize("name", OPS)
 def test_ops_and_their_gradients(name):
     assert_swapped_with_gradients(OPS[name], X)
@@ -72,6 +73,7 @@ def test_while_loops():
     assert gradient.report(X, W).swapped
 
 
+@pytest.mark.slow(except_for=["False-explicit"])
 @each_kind
 @pytest.mark.parametrize("manual", [False, True])
 def test_meshes(kind, manual):

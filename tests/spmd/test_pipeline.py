@@ -25,6 +25,7 @@ def apply_in_sequence(layer_fn, params, h):
     return h
 
 
+@pytest.mark.slow(except_for=["4-1-('mixed', 2, 2)"])
 @each_mesh
 @pytest.mark.parametrize(("layers", "microbatches"), [(4, 1), (8, 6)])
 def test_pipeline(mesh, layers, microbatches):
@@ -58,6 +59,7 @@ def test_idle_stages_give_no_nan_whatever_they_are_fed(closes_over):
     )
 
 
+@pytest.mark.slow
 @each_kind
 def test_pipeline_of_tensor_parallel_modules_on_a_pytree(kind):
     @nnx.vmap

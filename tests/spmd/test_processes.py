@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import P
 
 from flax_xla_ops import nnx, spmd
@@ -62,6 +63,7 @@ def run_worker(process, port, out):
     np.savez(Path(out, process), *jax.device_get([ids, *results]))
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -52,6 +52,7 @@ def test_a_finished_run_only_restores_its_weights(baseline):
     assert read_files(out) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "cause"), [(7, "The loss is nan at step 8"), (10, "is not finite at step 10")]
 )

@@ -12,6 +12,7 @@ from tests.training.runs import DATA, Tiny
 pytestmark = pytest.mark.optimised
 
 
+@pytest.mark.slow(except_for=["data"])
 @pytest.mark.parametrize(
     ("batch_size", "mesh"),
     [(5, None), (6, {"data": 4}), (64, {"fsdp": 2})],

@@ -25,6 +25,7 @@ GROUPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GROUPS)
 def test_reductions_over_groups(name):
     groups = GROUPS[name]
@@ -57,6 +58,7 @@ def test_groups_along_an_axis_use_one_collective():
         assert traffic(scattered, x) == {"reduce-scatter": 16}
 
 
+@pytest.mark.slow
 def test_a_mean_of_integers_rounds_toward_zero():
     with mesh_of():
         xs = full_to_shard(jnp.array([1, 2, -1, -2]), P("d"))

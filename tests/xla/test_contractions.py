@@ -8,6 +8,7 @@ from tests.helpers import assert_close
 from tests.xla.op_arguments import INTS, MATMUL, NCW
 
 
+@pytest.mark.slow(except_for=["int8-uint8-int32"])
 @pytest.mark.parametrize(
     ("lhs", "rhs", "result"),
     [

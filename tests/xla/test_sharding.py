@@ -77,6 +77,7 @@ def test_sharding_keeps_manual_and_unspecified_dimensions(kind):
         assert xla.xla_sharding(full_to_shard(x, P("d")), MANUAL).shape == (2, 4)
 
 
+@pytest.mark.slow(except_for=["iota-explicit"])
 @each_kind
 @pytest.mark.parametrize("name", SHARDINGS | UNALIGNED_SHARDINGS)
 def test_conversions_pad_with_zeros_and_trim_again(kind, name):
@@ -109,6 +110,7 @@ def test_one_dimension_at_a_time(kind):
     assert_same_as_plain((kind, 4, 2), doubled, lambda x: 2 * x, normal(5, 7))
 
 
+@pytest.mark.slow(except_for=["('mixed', 2, 2)"])
 @each_mesh
 def test_tensorflow_code_ports_line_by_line(mesh):
     rows, columns = (1, 1) if mesh is None else mesh[1:]

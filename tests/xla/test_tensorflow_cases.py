@@ -16,6 +16,8 @@ CASES = [
     for path in sorted((Path(__file__).parents[1] / "data").glob("tensorflow_*.json"))
     for case in json.loads(path.read_text())
 ]
+IDS = [f"{case['op']}-{index}" for index, case in enumerate(CASES)]
+ONE_OF_EACH_OP = list({case["op"]: name for case, name in zip(CASES, IDS, strict=True)}.values())
 CONSTANTS = {"padding", "feature_group_count", "broadcast_dims", "shape"}
 
 
@@ -71,7 +73,8 @@ def assert_svd(got, want, kwargs):
 COMPARISONS = {"exact": assert_exact, "close": assert_close, "eig": assert_eig, "svd": assert_svd}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["op"])
+@pytest.mark.slow(except_for=ONE_OF_EACH_OP)
+@pytest.mark.parametrize("case", CASES, ids=IDS)
 def test_matches_tensorflow(case):
     kwargs = {key: decode(value, jnp) for key, value in case["kwargs"].items()}
     want, op = decode(case["expected"]), getattr(flax_xla_ops, case["op"])

@@ -16,6 +16,7 @@ def test_embedding_passes_its_mask_on():
     assert_close(layers.GlobalAveragePooling1D()(embedded), embedded[:, 0])
 
 
+@pytest.mark.slow(except_for=["Dense"])
 @pytest.mark.parametrize(
     ("name", "args", "mode"),
     [

@@ -15,6 +15,7 @@ from tests.layers.helpers import KEY
 from tests.meshes import each_kind
 
 
+@pytest.mark.slow(except_for=["__call__-linen"])
 @pytest.mark.parametrize("library", ["nnx", "linen"])
 @pytest.mark.parametrize("method", ["__call__", "attend"])
 def test_kv_cache(library, method):
@@ -43,6 +44,7 @@ def test_kv_cache(library, method):
     np.testing.assert_array_equal(overflowed, LENGTHS == 5)
 
 
+@pytest.mark.slow
 def test_a_linen_cache_created_on_shards_has_its_full_shape():
     layer, x = linen.KVCache((4, 3, 1, 2), spec=P("d")), normal(4, 2, 1, 2)
     with mesh_of():
@@ -72,6 +74,7 @@ def test_a_write_touches_the_cache_only_in_place():
     }
 
 
+@pytest.mark.slow(except_for=["batch-explicit"])
 @each_kind
 @pytest.mark.parametrize("split", SPLITS)
 def test_communication_does_not_grow_with_the_cache(kind, split):

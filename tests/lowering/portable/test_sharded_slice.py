@@ -36,6 +36,7 @@ SLICES = {
 }
 
 
+@pytest.mark.slow(except_for=["both dimensions-mixed"])
 @each_on_one_mesh(SLICES)
 def test_only_the_slice_is_sent(name, kind):
     shape, sizes, spec, update_spec, starts = SLICES[name]
@@ -72,6 +73,7 @@ def test_a_mesh_that_only_the_compiler_sees():
     assert traffic(write, normal(16, 4), 3) == {}
 
 
+@pytest.mark.slow(except_for=["mixed-P('e', 'd')-1"])
 @pytest.mark.parametrize(
     ("kind", "spec", "slices"),
     [
@@ -105,6 +107,7 @@ def test_rows_keep_their_bits_and_may_overlap(dtype):
     assert np.asarray(got).tobytes() == x[[0, 1, 1, 2, 3, 4, 5, 7]].tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_a_loop_over_sharded_rows_stays_in_place(kind):
     def total(library, rows):

@@ -16,6 +16,7 @@ from tests.helpers import assert_close, compiled, mesh_of, normal, traffic, with
 matmul = partial(ops.einsum, "bij,bjk->bik")
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_any_order_of_dimensions(data):
     sizes = {

@@ -62,6 +62,7 @@ def reference_conv(operands, geometry):
     return jax.tree.map(lambda array: array.astype("float32"), exact)
 
 
+@pytest.mark.slow
 @settings(max_examples=3 * settings().max_examples)
 @given(convolutions(ranks=(2, 1, 2, 3, 0)))
 def test_values_and_gradients_match_lax(case):
@@ -75,6 +76,7 @@ def test_values_and_gradients_match_the_definition(case):
     assert_close(run_conv(ops.conv_general_dilated, *case), reference_conv(*case))
 
 
+@pytest.mark.slow
 @given(
     convolutions(sizes=(8, 4, 12), batches=(4,), shuffle=False),
     st.sampled_from([{"d": 4}, {"d": 2, "e": 2}, {"d": 2, "e": 4}]),
@@ -97,6 +99,7 @@ def test_any_sharding_gives_the_one_device_result(case, sizes, data):
         assert_close(run_conv(ops.conv_general_dilated, operands, geometry), want)
 
 
+@pytest.mark.slow(except_for=["None-1"])
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("preferred", [None, "float32"])
 def test_low_precision_kernel_gradient_is_summed_in_float32(groups, preferred):
@@ -139,6 +142,7 @@ def test_empty_batch():
     )
 
 
+@pytest.mark.slow(except_for=["P('d',)-1"])
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("out", [jax.P("d"), jax.P(None, None, None, "d"), jax.P()], ids=str)
 def test_out_sharding(groups, out):

@@ -22,6 +22,7 @@ def test_conv_transpose_with_no_output_features():
     assert y.shape == (2, 8, 0)
 
 
+@pytest.mark.slow(except_for=["0-1"])
 @pytest.mark.parametrize("groups", [1, 2, 6])
 @pytest.mark.parametrize("extra", [0, 1, 2])
 def test_conv_transpose_is_the_input_gradient(groups, extra):
@@ -33,6 +34,7 @@ def test_conv_transpose_is_the_input_gradient(groups, extra):
     assert_close(ops.conv_transpose(y, w, (3,), [(1, 0)], **options), pull_back(y)[0])
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_conv_transpose_matches_lax(data):
     rank = data.draw(st.integers(1, 3))

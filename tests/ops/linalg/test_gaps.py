@@ -19,6 +19,7 @@ from tests.ops.linalg.helpers import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_any_scale(scale):
     assert_exact_gradient(polar, with_spectrum((2, 1, 1), 4, 3), scale)
@@ -62,6 +63,7 @@ def reconstruction_by_svd(a):
     return weighted_sum(u * s @ vh)
 
 
+@pytest.mark.slow(except_for=["log at identity"])
 @pytest.mark.parametrize(
     ("loss", "a"),
     [
@@ -98,6 +100,7 @@ def test_a_masked_out_example_adds_no_nan():
     assert np.isfinite(jax.grad(loss)(np.stack([normal(3, 3), np.zeros((3, 3))]))).all()
 
 
+@pytest.mark.slow(except_for=["(4, 4)-float"])
 @pytest.mark.parametrize("kind", [float, complex])
 @pytest.mark.parametrize("shape", [(4, 4), (5, 3), (3, 5)], ids=str)
 def test_away_from_ties_both_modes_match_jnp(kind, shape):
@@ -121,6 +124,7 @@ def test_close_but_distinct_eigenvalues_stay_finite():
     assert_close(jax.grad(through_eigh(whiten))(a), want, 1e-2)
 
 
+@pytest.mark.slow
 def test_bfloat16():
     a = with_spectrum((1, 1, 4), rotated=False).astype(jnp.bfloat16)
     results = [*xla.xla_svd(a, 1, 1.0, b""), *ops.eigh(a), ops.matrix_function(a, jnp.sqrt)]

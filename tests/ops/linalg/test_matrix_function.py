@@ -11,6 +11,7 @@ from tests.helpers import assert_close
 from tests.ops.linalg.helpers import weighted_sum, with_spectrum
 
 
+@pytest.mark.slow(except_for=["grad-float-1e-07"])
 @pytest.mark.parametrize("gap", [0, 1e-7, 1e-5, 1e-3, 1e-2, 0.1, 1])
 @pytest.mark.parametrize("kind", [float, complex])
 @pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])

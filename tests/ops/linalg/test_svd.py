@@ -51,6 +51,7 @@ def test_svd_at_ties_and_zeros(loss, values, shape, options):
     assert_exact_gradient(loss, with_spectrum(values, *shape, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"hermitian": True}, {"compute_uv": False}], ids=["hermitian", "values only"]
 )

@@ -23,6 +23,7 @@ def test_gradients_that_lax_lacks():
     assert gradient_of_sum(lambda x: dilated(x, -jnp.inf, lax.max), X) == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REDUCERS)
 @given(data=st.data())
 def test_any_window(name, data):

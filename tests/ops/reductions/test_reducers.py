@@ -26,6 +26,7 @@ SUMS = {
 }
 
 
+@pytest.mark.slow(except_for=["bfloat16-add-reduce"])
 @pytest.mark.parametrize("total", SUMS.values(), ids=SUMS)
 @pytest.mark.parametrize("add", [lax.add, custom_add])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -57,6 +58,7 @@ def test_skipped_elements_add_no_nan():
     assert gradient_of_sum(dropped, jnp.array([1.0, -1.0])) == [0.5, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [4, 64])
 def test_masked_logits_add_no_nan(size):
     mask = np.where((np.arange(size) == 0) | (np.arange(size) > 20), -np.inf, 0)

@@ -23,6 +23,7 @@ def test_scatter_mul_at_repeated_indices(updates, gradient):
     assert gradient_of_sum(scattered, jnp.array(updates, float)) == gradient
 
 
+@pytest.mark.slow(except_for=["(1, 3)-drop-max"])
 @pytest.mark.parametrize("name", [*REDUCERS, "sub", "second"])
 @pytest.mark.parametrize("mode", ["drop", "clip"])
 @pytest.mark.parametrize("window", [(1, 3), (2, 3), (2, 2)], ids=str)

@@ -37,6 +37,7 @@ def assert_same_bits(got, want):
             np.testing.assert_array_equal(np.signbit(a), np.signbit(b))
 
 
+@pytest.mark.slow(except_for=["2-1-0-float32"])
 @pytest.mark.parametrize("dtype", [*DTYPES, *DTYPES_64_BIT, "complex64"])
 @pytest.mark.parametrize(("count", "num_keys", "dimension"), [(1, 1, -1), (2, 1, 0), (3, 2, 1)])
 def test_sort_matches_lax(dtype, count, num_keys, dimension):
@@ -45,6 +46,7 @@ def test_sort_matches_lax(dtype, count, num_keys, dimension):
         assert_same_bits(*(m.sort(arrays, dimension, num_keys=num_keys) for m in (ops, lax)))
 
 
+@pytest.mark.slow(except_for=["2--1-bfloat16"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "uint32", "bool"])
 @pytest.mark.parametrize(("k", "axis"), [(0, -1), (2, -1), (40, 1), (3, 0)])
 def test_top_k_matches_lax(dtype, k, axis):

@@ -27,6 +27,7 @@ def sharded_reduce_scatter(x, op):
     return shard_to_full(local(full_to_shard(x, P(BOTH_AXES))), P(BOTH_AXES))
 
 
+@pytest.mark.slow(except_for=["('mixed', 2, 2)"])
 @each_mesh
 def test_every_reduction(mesh):
     def sharded(x):
@@ -88,6 +89,7 @@ def test_low_precision_floats_are_summed_in_float32():
         assert np.asarray(all_reduce(full_to_shard(x, P("d")), "d")).item() == 262
 
 
+@pytest.mark.slow(except_for=["vmap-add"])
 @pytest.mark.parametrize("op", REDUCTIONS)
 @pytest.mark.parametrize("within", ["vmap", "shard_map", "unchecked"])
 def test_inside_vmap_and_shard_map(op, within):
@@ -107,6 +109,7 @@ def test_inside_vmap_and_shard_map(op, within):
     assert_same_as_plain(None if within == "vmap" else ("auto", 4, 1), mapped, plain, normal(4))
 
 
+@pytest.mark.slow(except_for=["('mixed', 2, 2)"])
 @each_mesh
 def test_gather_and_scatter_of_padded_rows(mesh):
     def attend(x):

@@ -33,11 +33,13 @@ def check_halo_exchange(mesh, rows, width, **options):
     assert_same_as_plain(mesh, sharded, plain, normal(2, rows))
 
 
+@pytest.mark.slow(except_for=["('mixed', 2, 2)"])
 @each_mesh
 def test_halos(mesh):
     check_halo_exchange(mesh, 17, (1, 2), fill=0)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.integers(1, 9), st.tuples(st.integers(0, 5), st.integers(0, 3)), st.booleans())
 def test_halos_of_any_width(rows, width, wrap):

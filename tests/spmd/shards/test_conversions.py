@@ -15,6 +15,7 @@ from tests.meshes import each_kind, on
 from tests.spmd.helpers import padded_ones, sharded_matmul
 
 
+@pytest.mark.slow
 @given(
     shape=st.tuples(st.integers(0, 9), st.integers(1, 9)),
     spec=st.sampled_from([P("d", "e"), P("e"), P(("d", "e")), P(None, ("e", "d")), P()]),

@@ -18,6 +18,7 @@ def test_a_matmul_split_over_two_axes(mesh):
     assert_same_as_plain(mesh, sharded_matmul, jnp.matmul, normal(8, 4), normal(4, 3))
 
 
+@pytest.mark.slow
 @each_kind
 def test_a_matmul_without_jit(kind):
     args = normal(4, 4), normal(4, 3)

@@ -13,6 +13,7 @@ from tests.meshes import assert_same_as_plain, each_kind, each_mesh, on
 from tests.spmd.helpers import padded_ones
 
 
+@pytest.mark.slow
 @each_kind
 def test_replica_id(kind):
     with mesh_of(kind, d=4, e=2):
@@ -26,6 +27,7 @@ def test_replica_id(kind):
                 np.testing.assert_array_equal(grid, want.astype("int32"), strict=True)
 
 
+@pytest.mark.slow(except_for=["17-zeros-('mixed', 2, 2)"])
 @each_mesh
 @pytest.mark.parametrize(("rows", "pad"), [(17, "zeros"), (5, "edge")])
 def test_padding_reaches_no_result(mesh, rows, pad):

@@ -12,6 +12,7 @@ from tests.helpers import assert_close, mesh_of, normal
 from tests.meshes import assert_same_as_plain, each_kind
 
 
+@pytest.mark.slow(except_for=["float32-1-explicit"])
 @each_kind
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

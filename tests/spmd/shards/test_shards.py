@@ -37,6 +37,7 @@ def test_other_functions_point_to_per_shard(use):
         use(full_to_shard(jnp.ones(4), P("d")))
 
 
+@pytest.mark.slow
 @each_kind
 def test_shards_pass_through_transformations(kind):
     def sharded(xs, ws):

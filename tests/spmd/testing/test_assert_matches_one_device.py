@@ -31,6 +31,7 @@ def test_correct_code_matches(kind):
         assert_matches_one_device(matmul, x, w, key=jax.random.key(0), name="y")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_gradient_that_cancels_to_zero_matches(dtype):
     options = {"dtype": jnp.dtype(dtype), "rngs": nnx.Rngs(0)}

@@ -22,6 +22,7 @@ def write_photos(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_from_training_to_prediction(command, tmp_path):
     train = f"train {MOBILENET} --steps 60 --learning-rate 0.03 --dtype bfloat16 --dataset"
     printed = command(train, write_photos(tmp_path / "photos"))
@@ -42,6 +43,7 @@ def test_a_folder_of_images_from_training_to_prediction(command, tmp_path):
         command("generate --prompt a", out)
 
 
+@pytest.mark.slow
 def test_a_text_file_from_training_to_generation(command):
     Path("abc.txt").write_text("abcdé " * 400, "utf-8")
     train = (
@@ -51,6 +53,7 @@ def test_a_text_file_from_training_to_generation(command):
     assert command("generate run --prompt abc --tokens 8 --mesh model=2") == "abcdé abcd\n"
 
 
+@pytest.mark.slow
 def test_predict_writes_masks(command):
     command(
         "train --model unet --set widths=[2,4] --steps 1 --batch-size 2 --image-size 8 --out run"
@@ -60,6 +63,7 @@ def test_predict_writes_masks(command):
     assert Image.open("masks/a.png").size == (8, 8)
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_pretrained_model(command, tmp_path):
     options = "--image-size 32 --steps 1 --batch-size 4 --out run --dataset"
     command(f"train --model timm/resnet18.a1_in1k {options}", write_photos(tmp_path / "photos"))

@@ -40,6 +40,7 @@ def start_two_processes(text, *extra_arguments):
     return wait
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(command):
     train = f"train {MOBILENET} --steps 6 --checkpoint-every 3 --augment shift --image-size 8"
     wait = start_two_processes(f"{train} --mesh fsdp=4 --out two", "", "")

@@ -27,6 +27,7 @@ def test_default_dataset_has_the_promised_arrays(task):
     assert 0 <= targets.min() < targets.max() < count
 
 
+@pytest.mark.slow
 def test_another_process_agrees_and_imports_no_heavy_library():
     code = (
         "import sys; from flax_xla_ops.training.data import *;"

@@ -21,6 +21,7 @@ def start_process(out, *arguments):
     return subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_kills_and_a_full_disk_lose_nothing(tmp_path):
     out = tmp_path / "run"
     with start_process(out) as process:  # Killed in the middle of a save.
@@ -45,6 +46,7 @@ def test_kills_and_a_full_disk_lose_nothing(tmp_path):
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["38", "40"]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named(tmp_path, baseline):
     out = shutil.copytree(baseline.out, tmp_path / "run")
     shutil.rmtree(out / "checkpoints/12/state/ocdbt.process_0")

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.optimised
 OTHER_DATA = Dataset(DATA.test, DATA.test, DATA.classes)
 
 
+@pytest.mark.slow(except_for=["data"])
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -41,6 +41,7 @@ def interrupted_data(step, action):
     return Dataset(InterruptingExamples(step, action), DATA.test, DATA.classes)
 
 
+@pytest.mark.slow(except_for=["SIGINT"])
 @pytest.mark.parametrize(
     ("signum", "error_type", "mesh"),
     [

@@ -15,6 +15,9 @@ from tests.ops.conv.cases import ALGORITHMS, NHWC, layer, run_conv
 pytestmark = pytest.mark.optimised
 
 
+@pytest.mark.slow(
+    except_for=["depthwise", "narrow groups", "pointwise", "winograd", "transposed", "dense"]
+)
 @pytest.mark.parametrize(("algorithm", "case"), ALGORITHMS.values(), ids=ALGORITHMS)
 def test_each_algorithm_is_within_rounding_of_float64(algorithm, case):
     operands, geometry = case
@@ -35,6 +38,7 @@ def test_highest_precision_is_exact_on_small_integers():
     np.testing.assert_array_equal(got, lax.conv_general_dilated(x, w, *geometry))
 
 
+@pytest.mark.slow(except_for=["bfloat16-None-depthwise"])
 @pytest.mark.parametrize("name", ["depthwise", "narrow groups", "pointwise", "3-D", "dense"])
 @pytest.mark.parametrize(
     ("dtype", "preferred"),
@@ -63,6 +67,7 @@ def test_dtypes(name, dtype, preferred):
     np.testing.assert_array_equal(got, want.astype(preferred or dtype), strict=True)
 
 
+@pytest.mark.slow(except_for=["depthwise"])
 @pytest.mark.parametrize("name", ["depthwise", "narrow groups", "pointwise", "small map", "dense"])
 def test_integer_kernel_gradients_accumulate_in_the_preferred_type(name):
     """Swapping examples and channels makes the planner see a kernel gradient."""
@@ -84,6 +89,7 @@ def test_an_infinite_input_shows_and_stays_in_its_example(name):
     assert got[1:].all()
 
 
+@pytest.mark.slow(except_for=["3-1"])
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize("window", [3, 1])  # only the latter's groups could be merged
 def test_nan_stays_in_its_member_of_an_ensemble(window, groups):
@@ -101,6 +107,7 @@ def compiled_convolutions(function, *args):
     return [line for line in text.splitlines() if " convolution(" in line]
 
 
+@pytest.mark.slow(except_for=["(0, None)"])
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)
 def test_depthwise_stays_tuned_under_vmap(in_axes):
     operands, geometry = ALGORITHMS["depthwise"][1]

@@ -22,6 +22,7 @@ from tests.helpers import assert_close, normal, with_gradients
 pytestmark = pytest.mark.optimised
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2)
 @given(st.data())
 def test_winograd_at_any_window_stride_and_padding(data):
