@@ -43,7 +43,7 @@ def numerical_gradient(f, a, step=1e-6):
 
 def assert_exact_gradient(loss, a, scale=1.0):
     """Compares our single-precision gradient with finite differences of jnp's loss in double."""
-    want = numerical_gradient(partial(loss, jnp.linalg), a)
+    want = np.asarray(numerical_gradient(partial(loss, jnp.linalg), a))
     single = (a * scale).astype("complex64" if np.iscomplexobj(a) else "float32")
     got = np.asarray(jax.jit(jax.grad(partial(loss, ops)))(single), want.dtype) * scale
     np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * max(1, abs(want).max()))

@@ -29,6 +29,7 @@ def eigenvalues_alone(library, a):
     return jnp.exp(library.eigh(a)[0]).sum()
 
 
+@pytest.mark.slow(except_for=["real-(1, 1, 2, 4)-tied_subspace", "complex-(0, 0, 1, 3)-top_pair"])
 @pytest.mark.parametrize("loss", [top_vector, top_pair, tied_subspace, eigenvalues_alone])
 @pytest.mark.parametrize(
     "values", [(1, 1, 2, 4), (0, 0, 1, 3), (1, 1.00001, 2, 4), (-1, 1, 2, 4)], ids=str

@@ -29,6 +29,9 @@ def singular_values_alone(library, a):
     return (library.svd(a)[1] ** 2).sum()
 
 
+@pytest.mark.slow(
+    except_for=["real-(5, 3)-polar-(3, 1, 1)", "complex-(3, 4)-null_spaces-(2, 0, 0)"]
+)
 @pytest.mark.parametrize(
     ("loss", "values"),
     [
