@@ -86,6 +86,11 @@ def unflatten_outputs(traced: jax.stages.Traced, leaves: Sequence[jax.Array]) ->
     return traced.out_tree.unflatten(leaves)
 
 
+def is_lowering_for_export(ctx: LoweringRuleContext) -> bool:
+    """Returns whether ``jax.export`` is lowering, which the module's parameters record."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
 def count_partitioned_devices(ctx: LoweringRuleContext) -> int:
     """Returns the number of devices along the axes that no ``shard_map`` has made manual.
 

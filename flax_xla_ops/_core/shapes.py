@@ -21,6 +21,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+def round_up(size: int, multiple: int) -> int:
+    """Returns the least multiple of ``multiple`` that is at least ``size``."""
+    return ceil_div(size, multiple) * multiple
+
+
 def largest_divisor(size: int, limit: int) -> int:
     """Returns the largest divisor of ``size`` that is at most ``limit``, or 1 if there is none."""
     return max(n for n in range(1, max(1, min(size, limit)) + 1) if size % n == 0)

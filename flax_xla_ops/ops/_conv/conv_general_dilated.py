@@ -80,7 +80,7 @@ def conv_general_dilated(
     )
 
 
-@partial(jax.jit, static_argnums=range(2, 12))
+@partial(jax.jit, static_argnums=range(2, 12), inline=True)
 def _conv(
     lhs: jax.Array,
     rhs: jax.Array,

@@ -8,8 +8,9 @@ from jax import lax
 from flax_xla_ops._core.primitives.override import BilinearOverride
 from flax_xla_ops._core.types import Aval
 from flax_xla_ops._lowering.dispatch import register_override
+from flax_xla_ops._lowering.kernels.conv.convolve import convolve_with_kernel
 from flax_xla_ops._lowering.partitioning import ParallelDim
-from flax_xla_ops._lowering.portable.conv.canonical import LaxConv
+from flax_xla_ops._lowering.conv.canonical import LaxConv
 from flax_xla_ops._lowering.portable.conv.convolve import convolve
 
 
@@ -26,4 +27,4 @@ def conv_parallel_dims(*_avals: Aval, mapped: bool, **params: Any) -> Iterator[P
 
 
 CONV = BilinearOverride(lax.conv_general_dilated_p)
-register_override(CONV, convolve, conv_parallel_dims)
+register_override(CONV, convolve, conv_parallel_dims, kernel=convolve_with_kernel)

@@ -15,7 +15,7 @@ from jax import lax
 
 from flax_xla_ops._core.shapes import ceil_div, largest_divisor
 from flax_xla_ops._core.windows import WindowDims
-from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
+from flax_xla_ops._lowering.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import materialize, recompute_after
 from flax_xla_ops._lowering.portable.unrolling import sum_by_block
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling, pad_or_crop

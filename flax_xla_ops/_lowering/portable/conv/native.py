@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from flax_xla_ops._core.windows import WindowDims, channels_last
-from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
+from flax_xla_ops._lowering.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import materialize, schedule_after
 from flax_xla_ops._lowering.portable.windows.halo_tiling import pad_or_crop
 from flax_xla_ops._lowering.portable.windows.phases import Phases, interleave_phases, map_phases

@@ -15,7 +15,7 @@ from flax_xla_ops._lowering.portable.conv import decompose, space_to_depth, wino
 from flax_xla_ops._lowering.portable.conv.broadcast import BROADCAST_PRODUCTS
 from flax_xla_ops._lowering.portable.conv.im2col import MATRIX_PRODUCT
 from flax_xla_ops._lowering.portable.conv.native import NATIVE, NATIVE_BY_PHASE
-from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
+from flax_xla_ops._lowering.conv.problem import Method, Plan, Problem
 from flax_xla_ops._lowering.portable.conv.shifted import SHIFTED_PRODUCTS
 from flax_xla_ops._lowering.portable.conv.winograd import WINOGRAD
 
@@ -27,13 +27,6 @@ _CACHED_BYTES = 12 << 20
 _MAX_COPIES_ON_A_MESH = 64
 _WINOGRAD_START = 10**7
 """What launching its passes costs, in multiplications."""
-
-
-class Plan(NamedTuple):
-    """A method, and the reason for it that ``explain_conv`` prints."""
-
-    method: Method
-    reason: str
 
 
 _STOCK = Plan(NATIVE, "nothing is measured faster")

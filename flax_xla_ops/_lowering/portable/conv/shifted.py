@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from flax_xla_ops._core.windows import spatial_dims, tap_count
-from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
+from flax_xla_ops._lowering.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import materialize, recompute_after
 from flax_xla_ops._lowering.portable.unrolling import fused_sum, map_range
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling

@@ -15,7 +15,7 @@ from jax import lax
 
 from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._core.windows import WindowDim
-from flax_xla_ops._lowering.portable.conv.problem import Method, Problem
+from flax_xla_ops._lowering.conv.problem import Method, Problem
 from flax_xla_ops._lowering.portable.fusion import materialize, recompute_after
 from flax_xla_ops._lowering.portable.windows.halo_tiling import HaloTiling
 from flax_xla_ops._lowering.portable.windows.taps import as_strided, flat_steps, strided_slice

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -78,3 +78,10 @@ class Method:
     def __call__(self, x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
         solve = self.kernel_gradient if problem.kernel_gradient else self.output
         return solve(x, other, problem)
+
+
+class Plan(NamedTuple):
+    """A method, and the reason for it that ``explain_conv`` prints."""
+
+    method: Method
+    reason: str

@@ -9,8 +9,7 @@ from jax import lax
 
 from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._core.windows import WindowDim, dilated_size
-from flax_xla_ops._lowering.portable.conv.problem import Problem, Solver
-from flax_xla_ops._lowering.portable.windows.taps import strided_slice
+from flax_xla_ops._lowering.conv.problem import Problem, Solver
 
 
 def simplify_before(solve: Solver) -> Solver:
@@ -31,8 +30,7 @@ def _drop_unused_taps(solve: Solver) -> Solver:
         )
         smaller = replace(problem, window_dims=window_dims)
         if not problem.kernel_gradient:
-            slices = [(taps.start, len(taps), 1) for taps in kept]
-            return solve(x, strided_slice(other, range(len(window_dims)), slices), smaller)
+            return solve(x, other[tuple(slice(taps.start, taps.stop) for taps in kept)], smaller)
         dropped = [(t.start, w - t.stop) for t, w in zip(kept, problem.window, strict=True)]
         return jnp.pad(solve(x, other, smaller), [*dropped, (0, 0), (0, 0)])
 

@@ -20,8 +20,7 @@ from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.types import OutSharding
 from flax_xla_ops._core.windows import WindowDim
 from flax_xla_ops._lowering.partitioning import AutoPartitioning
-from flax_xla_ops._lowering.portable.conv.problem import Problem
-from flax_xla_ops._lowering.portable.fusion import schedule_after
+from flax_xla_ops._lowering.conv.problem import Problem
 
 # What the planner assumes when a batch size is symbolic.
 _TYPICAL_BATCH = 16
@@ -101,8 +100,6 @@ class LaxConv:
                 rhs.transpose(*window, contracted, out),
             )
             groups_in_examples = self.batch_group_count
-            if out != rhs.ndim - 1 and not problem.on_a_mesh:  # so the kernel is copied
-                other = schedule_after(other, x)
         if groups_in_examples > 1:
             x = x.reshape(groups_in_examples, -1, *x.shape[1:])
             x = lax.collapse(jnp.moveaxis(x, 0, -2), x.ndim - 2)

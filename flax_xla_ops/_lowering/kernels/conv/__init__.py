@@ -1,0 +1,1 @@
+"""Kernels for convolutions and their gradients, and the planner that picks one."""
