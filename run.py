@@ -2,7 +2,7 @@
 
 python3 run.py train [options]       flax-xla-ops train
 python3 run.py test [options]        pytest
-python3 run.py benchmark [options]   ours against stock Flax
+python3 run.py benchmark [options]   ours against stock Flax, PyTorch and ONNX Runtime
 python3 run.py lint                  ruff, mypy and the import rules
 python3 run.py docs                  builds the manual into build/site, and runs the notebooks
 """
@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 NOTEBOOKS = " ".join(f"notebooks/{path.name}" for path in sorted(ROOT.glob("notebooks/*.ipynb")))
-EXTRAS = {"test": "[dev]", "lint": "[dev]", "docs": "[docs]"}
+EXTRAS = {"test": "[dev]", "lint": "[dev]", "docs": "[docs]", "benchmark": "[benchmark]"}
 TASKS = {
     "train": ["flax-xla-ops train"],
     "test": ["python -m pytest"],
@@ -48,7 +48,9 @@ def main() -> None:
     task, *options = sys.argv[1:] or [""]
     if task not in TASKS:
         sys.exit(__doc__)
-    install(EXTRAS.get(task, ""))
+    # Peers that run on another Python need not be installed here, and PyTorch is large.
+    peers_elsewhere = any(option.startswith("--peer-python") for option in options)
+    install("" if peers_elsewhere else EXTRAS.get(task, ""))
     for command in TASKS[task]:
         call(*command.split(), *options, cwd=Path.cwd() if task == "train" else ROOT)
 

@@ -12,6 +12,7 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 
 import flax_xla_ops.nnx
+from benchmarks.flax_networks import build_network
 from benchmarks.networks import CLASSES, Network
 from benchmarks.timing import measure_medians
 from flax_xla_ops import accelerate, ops
@@ -36,7 +37,7 @@ def make_images(network: Network) -> jax.Array:
 
 def nnx_step(network: Network, ours: bool, wrap: Callable[..., Any]) -> Step:
     layers: Any = SimpleNamespace(**vars(nnx) | _OUR_LAYERS) if ours else nnx
-    model = network.build(layers)
+    model = build_network(network, layers)
     optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
 
     @nnx.jit

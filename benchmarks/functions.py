@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.timing import Workload
+from benchmarks.cases import Workload
 from flax_xla_ops import ops, xla
 
 Function = Callable[..., Any]

@@ -1,7 +1,7 @@
 """Single layers, forward and backward, with sizes drawn from a seed."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -9,48 +9,12 @@ from typing import Any
 import jax
 from flax import nnx
 
-from benchmarks.timing import Case, Setting
+from benchmarks.cases import Case, PeerWorkload, Setting
+from benchmarks.layer_configs import BatchNorm, Conv, LayerConfig, Pool
 from flax_xla_ops import spmd
 
-MakeLayer = Callable[[ModuleType, int, str], Any]
-"""Given a library, the input's features and a dtype, returns a layer."""
 
-
-def conv(
-    window: tuple[int, ...],
-    stride: int = 1,
-    *,
-    outputs: Callable[[int], int] = lambda inputs: inputs,
-    group_width: int | None = None,
-    transposed: bool = False,
-    **options: Any,
-) -> MakeLayer:
-    def make(nn: ModuleType, inputs: int, dtype: str) -> Any:
-        groups = {"feature_group_count": inputs // group_width} if group_width else {}
-        kind = nn.ConvTranspose if transposed else nn.Conv
-        return kind(
-            inputs,
-            outputs(inputs),
-            window,
-            stride,
-            dtype=dtype,
-            rngs=nnx.Rngs(0),
-            **groups,
-            **options,
-        )
-
-    return make
-
-
-def pool(name: str, window: int, stride: int, padding: str = "VALID") -> MakeLayer:
-    def make(nn: ModuleType, *_: Any) -> Any:
-        sizes = {"window_shape": (window, window), "strides": (stride, stride)}
-        return nn.Sequential(partial(getattr(nn, name), padding=padding, **sizes))
-
-    return make
-
-
-def draw_layers(seed: int) -> Iterator[tuple[str, tuple[int, ...], MakeLayer]]:
+def draw_layers(seed: int) -> Iterator[tuple[str, tuple[int, ...], LayerConfig]]:
     pick = random.Random(seed).choice
 
     def image(sides: tuple[int, ...], features: tuple[int, ...]) -> tuple[int, ...]:
@@ -64,60 +28,61 @@ def draw_layers(seed: int) -> Iterator[tuple[str, tuple[int, ...], MakeLayer]]:
     volume = (4, *[pick((12, 16, 20))] * 3, pick((16, 24)))
     sequence = (pick((4, 8)), pick((1000, 2048)), pick((64, 128)))
 
-    def doubled(inputs: int) -> int:
-        return 2 * inputs
+    yield "depthwise 3x3", large(), Conv((3, 3), group_width=1)
+    yield "depthwise 3x3/2", large(), Conv((3, 3), 2, group_width=1)
+    yield "depthwise 5x5, dilated", medium(), Conv((5, 5), group_width=1, kernel_dilation=2)
+    yield "depthwise 3x3, doubling", medium(), Conv((3, 3), group_width=1, multiplier=2)
+    yield "depthwise 7x7", medium(), Conv((7, 7), group_width=1)
+    yield "depthwise 31x31", (4, 32, 32, 32), Conv((31, 31), group_width=1)
+    yield "depthwise 3x3, wide", (4, 16, pick((640, 1000)), 32), Conv((3, 3), group_width=1)
+    yield "depthwise 1-D, causal", sequence, Conv((4,), group_width=1, padding="CAUSAL")
+    yield "grouped 3x3, 4 wide", medium(), Conv((3, 3), group_width=4)
+    yield "grouped 3x3/2, 16 wide", small(), Conv((3, 3), 2, group_width=16)
+    yield "transposed 4x4/2", medium(), Conv((4, 4), 2, transposed=True)
+    yield "transposed 2x2/2", medium(), Conv((2, 2), 2, transposed=True)
+    yield "pointwise", medium(), Conv((1, 1), multiplier=2)
+    yield "dense 3x3", large(), Conv((3, 3))
+    yield "dense 3x3, small map", small(), Conv((3, 3))
+    yield "dense 3x3/2", medium(), Conv((3, 3), 2, multiplier=2)
+    yield "dense 5x5", image((20, 24, 28), (16, 32)), Conv((5, 5))
+    yield "dense 7x7/2 stem", colour(), Conv((7, 7), 2, outputs=64)
+    yield "dense 1-D", sequence, Conv((5,))
+    yield "dense 3-D", volume, Conv((3, 3, 3), multiplier=2)
+    yield "max pool 2x2/2", large(), Pool("max_pool", 2, 2)
+    yield "max pool 3x3/2", large(), Pool("max_pool", 3, 2, "SAME")
+    yield "max pool 13x13", medium(), Pool("max_pool", 13, 1, "SAME")
+    yield "avg pool 2x2/2", large(), Pool("avg_pool", 2, 2)
+    yield "avg pool 3x3", large(), Pool("avg_pool", 3, 1, "SAME")
+    yield "avg pool, global", (16, 14, 14, 512), Pool("avg_pool", 14, 1)
+    yield "batch norm", large(), BatchNorm()
 
-    yield "depthwise 3x3", large(), conv((3, 3), group_width=1)
-    yield "depthwise 3x3/2", large(), conv((3, 3), 2, group_width=1)
-    yield "depthwise 5x5, dilated", medium(), conv((5, 5), group_width=1, kernel_dilation=2)
-    yield "depthwise 3x3, doubling", medium(), conv((3, 3), group_width=1, outputs=doubled)
-    yield "depthwise 7x7", medium(), conv((7, 7), group_width=1)
-    yield "depthwise 31x31", (4, 32, 32, 32), conv((31, 31), group_width=1)
-    yield "depthwise 3x3, wide", (4, 16, pick((640, 1000)), 32), conv((3, 3), group_width=1)
-    yield "depthwise 1-D, causal", sequence, conv((4,), group_width=1, padding="CAUSAL")
-    yield "grouped 3x3, 4 wide", medium(), conv((3, 3), group_width=4)
-    yield "grouped 3x3/2, 16 wide", small(), conv((3, 3), 2, group_width=16)
-    yield "transposed 4x4/2", medium(), conv((4, 4), 2, transposed=True)
-    yield "transposed 2x2/2", medium(), conv((2, 2), 2, transposed=True)
-    yield "pointwise", medium(), conv((1, 1), outputs=doubled)
-    yield "dense 3x3", large(), conv((3, 3))
-    yield "dense 3x3, small map", small(), conv((3, 3))
-    yield "dense 3x3/2", medium(), conv((3, 3), 2, outputs=doubled)
-    yield "dense 5x5", image((20, 24, 28), (16, 32)), conv((5, 5))
-    yield "dense 7x7/2 stem", colour(), conv((7, 7), 2, outputs=lambda _: 64)
-    yield "dense 1-D", sequence, conv((5,))
-    yield "dense 3-D", volume, conv((3, 3, 3), outputs=doubled)
-    yield "max pool 2x2/2", large(), pool("max_pool", 2, 2)
-    yield "max pool 3x3/2", large(), pool("max_pool", 3, 2, "SAME")
-    yield "max pool 13x13", medium(), pool("max_pool", 13, 1, "SAME")
-    yield "avg pool 2x2/2", large(), pool("avg_pool", 2, 2)
-    yield "avg pool 3x3", large(), pool("avg_pool", 3, 1, "SAME")
-    yield "avg pool, global", (16, 14, 14, 512), pool("avg_pool", 14, 1)
-    yield "batch norm", large(), lambda nn, n, dtype: nn.BatchNorm(n, dtype=dtype, rngs=nnx.Rngs(0))
+    # Few channels on one side. New rows go last, so that a seed keeps its earlier draws.
+    to_one_channel = partial(Conv, outputs=1, transposed=True)
+    yield "transposed 1-D 1024/256, to 1 channel", (1, 224, 1026), to_one_channel((1024,), 256)
+    yield (
+        "transposed 28x28x1, to 1 channel",
+        (200, 1, 1, 1, 50),
+        to_one_channel((28, 28, 1), padding="VALID"),
+    )
+    yield "dense 15x15, 1 channel", (4, 512, 512, 1), Conv((15, 15))
+    yield "dense 3x3, to 3 channels", image((96, 112, 128), (64,)), Conv((3, 3), outputs=3)
 
 
 def make_cases(setting: Setting, *, backward: bool) -> Iterator[Case]:
-    for name, (batch, *rest), make in draw_layers(setting.seed):
-        given = make, (setting.batch or batch, *rest), setting.dtype, backward
+    mode = "gradients" if backward else "inference"
+    for name, (batch, *rest), config in draw_layers(setting.seed):
+        shape = (setting.choose_batch(batch), *rest)
         yield Case(
-            f"{name} {given[1]}",
-            partial(_make_jax_workload, *given),
-            partial(_make_pytorch_workload, *given),
+            f"{name} {shape}",
+            partial(_make_jax_workload, config, shape, setting.dtype, backward),
+            PeerWorkload(partial(config.build, inputs=shape[-1]), shape, setting.dtype, mode),
         )
 
 
-def _make_pytorch_workload(
-    make: MakeLayer, shape: Any, dtype: str, backward: bool, pytorch: Any, wrap: Any
-) -> Any:
-    run = pytorch.forward_and_backward if backward else pytorch.inference
-    x = pytorch.images(shape).to(getattr(pytorch.torch, dtype))
-    return run(make(pytorch, shape[-1], dtype), x, dtype, wrap)
-
-
 def _make_jax_workload(
-    make: MakeLayer, shape: Any, dtype: str, backward: bool, library: ModuleType
+    config: LayerConfig, shape: Any, dtype: str, backward: bool, library: ModuleType
 ) -> Any:
-    layer = make(library, shape[-1], dtype)
+    layer = config.build(library, shape[-1], dtype=dtype, rngs=nnx.Rngs(0))
     (layer.train if backward else layer.eval)()
     graph, params, rest = nnx.split(layer, nnx.Param, ...)
 

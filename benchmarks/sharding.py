@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import P, lax
 
+from benchmarks.cases import Workload
 from benchmarks.functions import compare_functions, normal
-from benchmarks.timing import Workload
 from flax_xla_ops import nnx, ops, spmd
 
 AXIS = "data"

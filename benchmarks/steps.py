@@ -10,21 +10,29 @@ import jax
 import optax
 from flax import nnx
 
+from benchmarks.cases import Case, PeerWorkload, Setting
+from benchmarks.flax_networks import build_network
 from benchmarks.networks import CLASSES, FAMILIES, Network
-from benchmarks.timing import Case, Setting
 from flax_xla_ops import spmd
 
 
 def make_cases(setting: Setting, *, training: bool) -> Iterator[Case]:
-    networks = [Network.draw(family, setting.seed) for family in FAMILIES]
+    drawn = [Network.draw(family, setting.seed) for family in FAMILIES]
     wide = replace(Network.draw("mobilenet", setting.seed), batch=4, image=(32, 1024))
-    for network in (*networks, wide):
-        given = replace(network, batch=setting.batch or network.batch), setting.dtype, training
+    single = [] if training else [replace(each, batch=1, image=(224, 224)) for each in drawn]
+    # --batch-size and --image-size can make rows equal.
+    for network in dict.fromkeys(_resize(each, setting) for each in (*drawn, wide, *single)):
+        shape, mode = (network.batch, *network.image, 3), "training" if training else "inference"
         yield Case(
-            str(given[0]),
-            partial(_make_jax_workload, *given),
-            partial(_make_pytorch_workload, *given),
+            str(network),
+            partial(_make_jax_workload, network, setting.dtype, training),
+            PeerWorkload(network.build, shape, setting.dtype, mode),
         )
+
+
+def _resize(network: Network, setting: Setting) -> Network:
+    image = (setting.image_size,) * 2 if setting.image_size else network.image
+    return replace(network, batch=setting.choose_batch(network.batch), image=image)
 
 
 def training_step(model: nnx.Module, loss_of: Callable[..., Any], *batch: Any) -> tuple[Any, Any]:
@@ -47,7 +55,7 @@ def training_step(model: nnx.Module, loss_of: Callable[..., Any], *batch: Any) -
 def _make_jax_workload(
     network: Network, dtype: str, training: bool, library: ModuleType
 ) -> tuple[Any, Any]:
-    model, shape = network.build(library, dtype), (network.batch, *network.image, 3)
+    model, shape = build_network(network, library, dtype), (network.batch, *network.image, 3)
     images = spmd.shard(jax.random.normal(jax.random.key(0), shape), jax.P("data"))
     if not training:
         model.eval()
@@ -60,11 +68,3 @@ def _make_jax_workload(
     positions = nnx.eval_shape(lambda model: model(images), model).shape[:-1]
     labels = spmd.shard(jax.random.randint(jax.random.key(1), positions, 0, CLASSES), jax.P("data"))
     return training_step(model, loss, images, labels)
-
-
-def _make_pytorch_workload(
-    network: Network, dtype: str, training: bool, pytorch: Any, wrap: Any
-) -> Any:
-    images = pytorch.images((network.batch, *network.image, 3))
-    run = pytorch.training if training else pytorch.inference
-    return run(network.build(pytorch), images, dtype, wrap)

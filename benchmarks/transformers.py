@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from functools import partial
+from operator import methodcaller
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from benchmarks.cases import Case, PeerWorkload, Setting
 from benchmarks.functions import compare_functions, compare_libraries, normal
 from benchmarks.steps import training_step
-from benchmarks.timing import Case, Setting
 from flax_xla_ops import nnx, ops, spmd
 from flax_xla_ops.models import GPT
 
@@ -22,10 +23,15 @@ VOCABULARY, CONTEXT = 50_000, 1024
 
 def make_cases(setting: Setting) -> Iterator[Case]:
     pick, dtype = random.Random(setting.seed).choice, setting.dtype
-    width, batch = pick((192, 256, 384)), setting.batch or pick((2, 4))
+    width, batch = pick((192, 256, 384)), (setting.batch or pick((2, 4))) * setting.scale
     sizes = {"width": width, "depth": pick((2, 4)), "heads": width // pick((32, 64))}
     name = "GPT w{width} d{depth} h{heads}".format(**sizes) + f", {(batch, CONTEXT)}"
-    yield Case(name, *(partial(f, sizes, batch, dtype) for f in (_gpt, _gpt_in_pytorch)))
+    build = methodcaller("GPT", VOCABULARY, CONTEXT, **sizes)
+    yield Case(
+        name,
+        partial(_gpt, sizes, batch, dtype),
+        PeerWorkload(build, (batch, CONTEXT), dtype, "training", vocabulary=VOCABULARY),
+    )
 
     heads = pick((4, 8))
     for tokens, options in [
@@ -34,7 +40,7 @@ def make_cases(setting: Setting) -> Iterator[Case]:
         (1024, {"is_causal": True}),
         (pick((2048, 3000)), {"is_causal": True, "local_window_size": 128}),
     ]:
-        shape = (max(1, 4096 // tokens), tokens, heads, pick((32, 64)))
+        shape = (max(1, 4096 // tokens) * setting.scale, tokens, heads, pick((32, 64)))
         run = partial(_forward_and_backward, "dot_product_attention", options)
         workload = compare_libraries(run, *[shape] * 3, stock=jax.nn, dtype=dtype)
         yield Case(f"attention {shape}, {', '.join(options) or 'full'}", workload)
@@ -59,11 +65,6 @@ def _gpt(sizes: dict[str, int], batch: int, dtype: str, library: ModuleType) -> 
     model = GPT(VOCABULARY, CONTEXT, **sizes, dtype=dtype, layers=library, rngs=nnx.Rngs(0))
     tokens = jax.random.randint(jax.random.key(0), (2, batch, CONTEXT), 0, VOCABULARY)
     return training_step(model, GPT.total_loss, *spmd.shard(list(tokens), jax.P("data")))
-
-
-def _gpt_in_pytorch(sizes: dict[str, int], batch: int, dtype: str, pytorch: Any, wrap: Any) -> Any:
-    tokens = pytorch.tokens((batch, CONTEXT), VOCABULARY)
-    return pytorch.training(pytorch.GPT(VOCABULARY, CONTEXT, **sizes), tokens, dtype, wrap)
 
 
 def _forward_and_backward(

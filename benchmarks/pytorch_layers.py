@@ -1,4 +1,4 @@
-"""PyTorch's layers under NNX's names, channels last, and workloads made of them.
+"""PyTorch's layers under NNX's names.
 
 Each layer does the same work as Flax's. Where ``"SAME"`` pads unevenly, it pads evenly.
 """
@@ -6,19 +6,20 @@ Each layer does the same work as Flax's. Where ``"SAME"`` pads unevenly, it pads
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 relu, relu6 = functional.relu, functional.relu6
 
 
 class Function(nn.Module):
     def __init__(self, function: Callable[..., torch.Tensor]) -> None:
         super().__init__()
-        self.forward = function
+        self.function = function
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.function(x)
 
 
 class Residual(nn.Module):
@@ -47,8 +48,11 @@ def Conv(
     return kind(inputs, outputs, window, stride, tuple(padding), dilation, **shared)
 
 
-def ConvTranspose(inputs: int, outputs: int, window: Any, stride: Any, **_: Any) -> nn.Module:
-    return nn.ConvTranspose2d(inputs, outputs, window, stride, int(window[0] - np.max(stride)) // 2)
+def ConvTranspose(
+    inputs: int, outputs: int, window: tuple[int, ...], stride: int, padding: str = "SAME", **_: Any
+) -> nn.Module:
+    cropped = tuple((size - stride) // 2 * (padding == "SAME") for size in window)
+    return getattr(nn, f"ConvTranspose{len(window)}d")(inputs, outputs, window, stride, cropped)
 
 
 def BatchNorm(features: int, **_: Any) -> nn.Module:
@@ -57,7 +61,7 @@ def BatchNorm(features: int, **_: Any) -> nn.Module:
 
 def LayerNorm(features: int, **_: Any) -> nn.Module:
     return Sequential(
-        lambda x: x.movedim(1, -1), nn.LayerNorm(features), lambda x: x.movedim(-1, 1)
+        lambda x: x.permute(0, 2, 3, 1), nn.LayerNorm(features), lambda x: x.permute(0, 3, 1, 2)
     )
 
 
@@ -111,67 +115,3 @@ class GPT(nn.Module):
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = functional.embedding(tokens, self.tokens) + self.positions
         return (self.body(x) @ self.tokens.T).flatten(0, 1)
-
-
-Wrap = Callable[[Any], Any]
-"""``torch.compile``, or nothing."""
-
-
-def images(shape: tuple[int, ...]) -> torch.Tensor:
-    """Returns random images of a channels-last ``shape``."""
-    return torch.randn(shape, device=DEVICE).movedim(-1, 1)
-
-
-def tokens(shape: tuple[int, ...], vocabulary: int) -> torch.Tensor:
-    return torch.randint(vocabulary, shape, device=DEVICE)
-
-
-def training(model: nn.Module, x: torch.Tensor, dtype: str, wrap: Wrap) -> Callable[[], Any]:
-    forward = _forward(model, x, dtype)
-    first = forward(x)
-    labels = torch.randint(first.shape[1], first[:, 0].shape, device=DEVICE)
-    loss = wrap(lambda x: functional.cross_entropy(forward(x).float(), labels))
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        loss(x).backward()
-        optimizer.step()
-        _wait()
-
-    return step
-
-
-def forward_and_backward(
-    model: nn.Module, x: torch.Tensor, dtype: str, wrap: Wrap
-) -> Callable[[], Any]:
-    forward = wrap(_forward(model, x.requires_grad_(), dtype))
-
-    def step() -> None:
-        y = forward(x)
-        torch.autograd.grad(y, [x, *model.parameters()], y.detach())
-        _wait()
-
-    return step
-
-
-def inference(model: nn.Module, x: torch.Tensor, dtype: str, wrap: Wrap) -> Callable[[], Any]:
-    forward = wrap(_forward(model.eval(), x, dtype))
-
-    @torch.no_grad
-    def step() -> None:
-        forward(x)
-        _wait()
-
-    return step
-
-
-def _forward(model: nn.Module, x: torch.Tensor, dtype: str) -> Callable[..., torch.Tensor]:
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim, torch.preserve_format)
-    model.to(DEVICE, memory_format=layout)
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=dtype == "bfloat16")(model.forward)
-
-
-def _wait() -> None:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
