@@ -13,11 +13,10 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from flax_xla_ops._core import compat
 from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops._core.jaxprs import get_avals, make_call_eqn
-from flax_xla_ops._core.primitives.rules import bind_matching_vma
 from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.windows import WindowDim, WindowDims, sliding_dims
 from flax_xla_ops.ops._pool.pool import canonicalize_pool_dims
-from flax_xla_ops.ops._pool.primitives import extreme_p, gather_p, scatter_p, window_argmax
+from flax_xla_ops.ops._pool.primitives import bind_at_argmax, extreme_p, gather_p, scatter_p
 
 
 def find_pool_obstacle(eqn: JaxprEqn) -> str | None:
@@ -129,24 +128,22 @@ def _pool_sum(dims: WindowDims, _params: Mapping[str, Any], x: jax.Array) -> jax
     return gather_p.bind(upcast(x), window_dims=canonicalize_pool_dims(dims)).astype(x.dtype)
 
 
-def _bind_at_argmax(
+def _pool_derivative(
     primitive: Primitive,
     dims: WindowDims,
     params: Mapping[str, Any],
     values: jax.Array,
     x: jax.Array,
 ) -> jax.Array:
-    """Gathers or scatters ``values`` at the position of each window's extreme in ``x``."""
-    dims = canonicalize_pool_dims(dims)
-    argmax = window_argmax(x, dims, compat.selects_maximum(params), nan_wins=False)
-    return bind_matching_vma(primitive, values, argmax, window_dims=dims)
+    dims, largest = canonicalize_pool_dims(dims), compat.selects_maximum(params)
+    return bind_at_argmax(primitive, values, x, window_dims=dims, largest=largest)
 
 
 POOL_REPLACEMENTS: dict[Primitive, Callable[..., jax.Array]] = {
     lax.reduce_window_max_p: partial(_pool_extreme, True),
     lax.reduce_window_min_p: partial(_pool_extreme, False),
     lax.reduce_window_sum_p: _pool_sum,
-    lax.select_and_scatter_add_p: partial(_bind_at_argmax, scatter_p),
-    lax.select_and_gather_add_p: partial(_bind_at_argmax, gather_p),
+    lax.select_and_scatter_add_p: partial(_pool_derivative, scatter_p),
+    lax.select_and_gather_add_p: partial(_pool_derivative, gather_p),
 }
 """Each takes the spatial dimensions, the stock equation's parameters, and its operands."""

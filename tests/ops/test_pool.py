@@ -1,5 +1,7 @@
 """The pools, against Flax's."""
 
+from contextlib import nullcontext
+
 import flax.nnx
 import jax
 import jax.numpy as jnp
@@ -7,9 +9,10 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from jax import lax
 
 from flax_xla_ops import ops
-from tests.helpers import AXIS_TYPES, assert_close, mesh_of, normal, with_gradients
+from tests.helpers import AXIS_TYPES, assert_close, compiled, mesh_of, normal, with_gradients
 
 pytestmark = pytest.mark.optimised
 
@@ -153,9 +156,37 @@ def test_large_window_in_float64(name):
     assert_close(run(getattr(ops, name), x, window), want, 1e-12)
 
 
-def test_backward_pass_saves_one_byte_for_each_output():
-    y, pull_back = jax.vjp(lambda x: ops.max_pool(x, (2, 2), (2, 2)), normal(2, 8, 8, 4))
-    assert sum(kept.nbytes for kept in jax.tree.leaves(pull_back)) == y.size
+def test_eager_backward_pass_saves_the_input_and_one_byte_for_each_output():
+    """The platform, and so which of the two is read, is not known until it is lowered."""
+    x = normal(2, 8, 8, 4)
+    y, pull_back = jax.vjp(lambda x: ops.max_pool(x, (2, 2), (2, 2)), x)
+    assert sum(kept.nbytes for kept in jax.tree.leaves(pull_back)) == x.nbytes + y.size
+
+
+@pytest.mark.slow(except_for=["unrolled-None", "scan-None"])
+@pytest.mark.parametrize("kind", [None, *AXIS_TYPES])
+@pytest.mark.parametrize("loop", ["unrolled", "scan", "nested"])
+def test_compiled_backward_pass_does_not_keep_the_input(loop, kind):
+    depth, devices = 16, 4 if kind else 1
+
+    def layer(x, _):
+        # The product is linear, so nothing but the pool could need what it returns.
+        y = ops.max_pool(x @ normal(32, 32), (2,), (2,))
+        return jnp.concatenate([y, -y], 1), None
+
+    def block(x, _):
+        return lax.scan(layer, x, length=4)
+
+    def loss(x):
+        if loop == "nested":
+            return lax.scan(block, x, length=depth // 4)[0].sum()
+        return lax.scan(layer, x, length=depth, unroll=loop == "unrolled")[0].sum()
+
+    with mesh_of(kind) if kind else nullcontext():
+        x = jax.device_put(normal(8, 256, 32), jax.P("d") if kind else None)
+        memory = compiled(jax.grad(loss), x).memory_analysis()
+    # Each layer's argmax takes an eighth of the memory of its input.
+    assert memory.temp_size_in_bytes < 0.6 * depth * x.nbytes / devices
 
 
 @pytest.mark.parametrize("name", POOLS)

@@ -1,6 +1,5 @@
 """Computes the pooling primitives as fused loops over the window's taps."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,8 +8,8 @@ import numpy as np
 from jax import lax
 
 from flax_xla_ops._core.dtypes import extreme_identity, upcast
-from flax_xla_ops._core.shapes import Index
-from flax_xla_ops._core.windows import WindowDims, tap_count
+from flax_xla_ops._core.shapes import Index, is_static
+from flax_xla_ops._core.windows import WindowDim, WindowDims, tap_count
 from flax_xla_ops._lowering.partitioning import UNPARTITIONED, AutoPartitioning
 from flax_xla_ops._lowering.portable.fusion import materialize
 from flax_xla_ops._lowering.portable.unrolling import unrolled_fori_loop
@@ -115,38 +114,34 @@ def extreme_with_lax(
     partitioning: AutoPartitioning = UNPARTITIONED,
 ) -> jax.Array:
     """Computes ``reduce_extreme`` with ``lax.reduce_window``."""
-    return _reduce_window(
-        x, extreme_identity(x.dtype, largest), lax.max if largest else lax.min, window_dims
-    )
+    start, better = extreme_identity(x.dtype, largest), lax.max if largest else lax.min
+    return lax.reduce_window(x, start, better, **lax_window(x.ndim, window_dims))
 
 
-def sum_with_lax(
-    x: jax.Array,
-    *argmax: jax.Array,
-    window_dims: WindowDims,
-    partitioning: AutoPartitioning = UNPARTITIONED,
-) -> jax.Array:
-    """Computes ``gather``, with ``lax.reduce_window`` unless there is an ``argmax``."""
-    if argmax:
-        return gather(x, *argmax, window_dims=window_dims, partitioning=partitioning)
-    return _reduce_window(x, np.zeros((), x.dtype), lax.add, window_dims)
+def sum_with_lax(x: jax.Array, *, window_dims: WindowDims) -> jax.Array:
+    """Returns the sum of each window, with ``lax.reduce_window``."""
+    return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, **lax_window(x.ndim, window_dims))
 
 
-def _reduce_window(
-    x: jax.Array, start: np.ndarray, reducer: Callable[..., jax.Array], window_dims: WindowDims
-) -> jax.Array:
+def lax_window(ndim: int, window_dims: WindowDims) -> dict[str, Any]:
+    """Returns the geometry as ``lax.reduce_window``'s keyword arguments."""
+
     def per_dim(values: list[Any], otherwise: Any) -> list[Any]:
-        return [*[otherwise] * (x.ndim - 1 - len(window_dims)), *values, otherwise]
+        return [*[otherwise] * (ndim - 1 - len(window_dims)), *values, otherwise]
 
-    return lax.reduce_window(
-        x,
-        start,
-        reducer,
-        per_dim([w.window for w in window_dims], 1),
-        per_dim([w.stride for w in window_dims], 1),
-        per_dim([(w.low, w.high) for w in window_dims], (0, 0)),
-        window_dilation=per_dim([w.dilation for w in window_dims], 1),
-    )
+    return {
+        "window_dimensions": per_dim([w.window for w in window_dims], 1),
+        "window_strides": per_dim([w.stride for w in window_dims], 1),
+        "padding": per_dim(list(map(lax_padding, window_dims)), (0, 0)),
+        "window_dilation": per_dim([w.dilation for w in window_dims], 1),
+    }
+
+
+def lax_padding(dim: WindowDim) -> tuple[int, int]:
+    """Returns ``(low, high)`` padding, without cropping inputs too few for another window."""
+    if is_static(dim.high) and -dim.stride < dim.high < 0:
+        return dim.low, 0
+    return dim.low, dim.high
 
 
 def _is_fast_in_xla(window_dims: WindowDims) -> bool:

@@ -39,7 +39,8 @@ def max_pool(
     """Returns the largest value in each window.
 
     As in Flax, a NaN in a window is its result, and the gradient goes to the first of
-    equal values. The backward pass saves one byte for each output, not the input.
+    equal values. Under ``jit`` on a CPU, the backward pass saves one byte for each output,
+    not the input.
 
     Args:
         inputs: ``[*batch, *spatial, features]``, of any real or boolean dtype.

@@ -1,10 +1,13 @@
 """The pooling primitives and their derivative rules.
 
-A max pool's tangent is its input's tangent at the selected tap. So the backward pass
-saves one small integer for each output, where stock saves the whole input.
+A max pool's tangent is its input's tangent at the selected tap. The CPU finds that tap from an
+argmax, one small integer for each output, and GPUs and TPUs from the pool's input, as stock does.
+The platform is not known while tracing, so ``gather_p`` and ``scatter_p`` take both, and XLA
+removes whichever is not read. With neither, they are a window sum and its transpose.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +24,7 @@ from flax_xla_ops._core.primitives.rules import (
 from flax_xla_ops._core.specs import inherit_spec
 from flax_xla_ops._core.types import Aval
 from flax_xla_ops._core.windows import WindowDims
+from flax_xla_ops._lowering.accelerator import pool as accelerator_pool
 from flax_xla_ops._lowering.dispatch import register_lowering
 from flax_xla_ops._lowering.partitioning import Implementation, ParallelDim
 from flax_xla_ops._lowering.portable import pool
@@ -43,7 +47,7 @@ def _argmax_aval(x: Aval, *, window_dims: WindowDims, **_: Any) -> Aval:
     )
 
 
-def _input_aval(g: Aval, *_: Aval, window_dims: WindowDims) -> Aval:
+def _input_aval(g: Aval, *_: Aval, window_dims: WindowDims, **__: Any) -> Aval:
     return _resize_aval(g, [w.size for w in window_dims])
 
 
@@ -65,12 +69,27 @@ def _define(
     return primitive
 
 
+def _drop_pool_input(implementation: Implementation) -> Implementation:
+    """Adapts a gather or scatter that reads the argmax alone to its primitive's operands."""
+
+    def run(
+        values: jax.Array, *selection: jax.Array, largest: bool = True, **params: Any
+    ) -> jax.Array:
+        return implementation(values, *selection[:1], **params)
+
+    return run
+
+
 extreme_p = _define(
     "pool_extreme", _pooled_aval, pool.reduce_extreme, accelerator=pool.extreme_with_lax
 )
 argmax_p = _define("pool_argmax", _argmax_aval, pool.find_argmax)
-gather_p = _define("pool_gather", _pooled_aval, pool.gather, accelerator=pool.sum_with_lax)
-scatter_p = _define("pool_scatter", _input_aval, pool.scatter)
+gather_p = _define(
+    "pool_gather", _pooled_aval, _drop_pool_input(pool.gather), accelerator_pool.gather
+)
+scatter_p = _define(
+    "pool_scatter", _input_aval, _drop_pool_input(pool.scatter), accelerator_pool.scatter
+)
 
 
 def window_argmax(
@@ -82,17 +101,16 @@ def window_argmax(
     )
 
 
-def _extreme_jvp(
-    tangent: jax.Array, x: jax.Array, *, window_dims: WindowDims, largest: bool
+def bind_at_argmax(
+    primitive: Primitive, values: jax.Array, x: jax.Array, *, window_dims: WindowDims, largest: bool
 ) -> jax.Array:
+    """Gathers or scatters ``values`` at the position of each window's extreme in ``x``."""
+    selection = window_argmax(x, window_dims, largest, nan_wins=False), lax.stop_gradient(x)
     return bind_matching_vma(
-        gather_p,
-        tangent,
-        window_argmax(x, window_dims, largest, nan_wins=False),
-        window_dims=window_dims,
+        primitive, values, *selection, window_dims=window_dims, largest=largest
     )
 
 
-compat.defjvp(extreme_p, _extreme_jvp)
+compat.defjvp(extreme_p, partial(bind_at_argmax, gather_p))
 compat.defjvp(argmax_p, None)
 def_transposes(gather_p, scatter_p)
