@@ -80,7 +80,7 @@ class Program:
         return _CACHE_LINE + self._bytes["%shared"] + self.workers * self._bytes["%private"]
 
     def write_source(self) -> str:
-        """Returns LLVM IR that defines ``@stage0``, ``@stage1`` and so on, as the runtime calls them."""
+        """Returns LLVM IR that defines ``@stage0``, ``@stage1`` and so on, for the runtime."""
         prologue = []
         for i in range(self.num_buffers + 1):  # the scratch comes last
             prologue.append(f"%slot{i} = getelementptr ptr, ptr %buffers, i64 {i}")

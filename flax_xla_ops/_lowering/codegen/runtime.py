@@ -21,7 +21,7 @@ _UNKNOWN = "XLA called a generated kernel of flax_xla_ops with structs that it d
 
 
 class _Job(ctypes.Structure):
-    _fields_ = [  # noqa: RUF012
+    _fields_ = [
         *((name, ctypes.c_int64) for name in ("next", "done", "owners", "workers", "failed")),
         ("kernel", ctypes.c_void_p),
         ("buffers", ctypes.c_void_p * 0),

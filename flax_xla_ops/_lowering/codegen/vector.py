@@ -104,7 +104,7 @@ class Vector:
 
     def shuffle(self, lanes: Sequence[int], other: "Vector | None" = None) -> "Vector":
         """Picks ``lanes`` from this vector followed by ``other``."""
-        return Vector(shuffle(self.value, vector_type(), lanes, other and other.value))
+        return Vector(shuffle(self.value, vector_type(), lanes, other.value if other else None))
 
     def apply_to_bits(self, op: str, other: "Vector | int") -> "Vector":
         """Applies ``"and"``, ``"or"`` or the signed ``"smax"`` to the floats' bit patterns."""
@@ -118,7 +118,9 @@ class Vector:
             for x in (self, other)
         )
         if op == "smax":
-            bits = function.call(f"llvm.smax.v{function.lanes}{integer}", kind, (kind, a), (kind, b))
+            bits = function.call(
+                f"llvm.smax.v{function.lanes}{integer}", kind, (kind, a), (kind, b)
+            )
         else:
             bits = _define(f"{op} {kind} {a}, {b}")
         return Vector(_define(f"bitcast {kind} {bits} to {vector_type()}"))

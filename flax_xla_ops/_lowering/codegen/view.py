@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -128,9 +128,9 @@ class View:
 
     def _resolve(self, position: Position) -> tuple[Int, int, int]:
         """Returns the first element's offset, the distance between lanes, and their number."""
-        position = position if type(position) is tuple else (position,)
+        indices: Any = position if type(position) is tuple else (position,)  # Lanes is a tuple too
         offset, step, size = self.offset, 0, 1
-        for i, stride in zip(position, self.strides, strict=True):
+        for i, stride in zip(indices, self.strides, strict=True):
             if isinstance(i, Lanes):
                 i, step, size = i.start, stride, i.size
             offset += i * stride
@@ -156,7 +156,9 @@ class View:
         function, itemsize = current_function(), self.buffer.dtype.itemsize
         if function.target.checked:
             offset = self._check(offset, size)
-        terms, constant = (offset.terms, offset.constant) if isinstance(offset, Index) else ((), offset)
+        terms, constant = (
+            (offset.terms, offset.constant) if isinstance(offset, Index) else ((), offset)
+        )
         # One step for each term, outermost first, so that each is taken outside the inner loops.
         steps = [to_value(Index(((value, factor * itemsize),))) for value, factor in terms]
         pointer = Value(self.buffer.base)

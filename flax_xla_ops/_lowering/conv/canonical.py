@@ -19,8 +19,8 @@ from flax_xla_ops._core.arguments import IntPairs
 from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.types import OutSharding
 from flax_xla_ops._core.windows import WindowDim
-from flax_xla_ops._lowering.partitioning import AutoPartitioning
 from flax_xla_ops._lowering.conv.problem import Problem
+from flax_xla_ops._lowering.partitioning import AutoPartitioning
 
 # What the planner assumes when a batch size is symbolic.
 _TYPICAL_BATCH = 16

@@ -49,7 +49,7 @@ class Kernel(ABC):
 
 
 def find_compute_dtype(*dtypes: np.dtype) -> np.dtype | None:
-    """Returns the float type in which a kernel computes on these, or ``None`` if none takes them."""
+    """Returns the float type in which kernels compute on these, or ``None`` if they cannot."""
     names = {dtype.name for dtype in dtypes}
     if names <= {"float32", "float16", "bfloat16"}:
         return np.dtype("float32")

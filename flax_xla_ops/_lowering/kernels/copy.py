@@ -10,7 +10,8 @@ from flax_xla_ops._lowering.kernels.expression import Input
 
 def copy_matrix(to: View, source: Input, rows: Int, columns: int) -> None:
     """Copies a matrix. If the source is stored by columns, it is transposed in registers."""
-    lanes, done = current_function().lanes, 0
+    lanes = current_function().lanes
+    done: Int = 0
     if source.contiguous_dims == {0}:
         done = rows // lanes * lanes
         for row in loop(0, done, lanes):

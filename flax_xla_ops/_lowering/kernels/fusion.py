@@ -119,12 +119,14 @@ class Fuser:
         """Returns whether the operands are booleans for logic, and otherwise suitable floats."""
         values = [*op.operands[name == "select" :]]
         if name in ("and", "or", "not"):
-            return all(_get_dtype(value) == bool for value in values)
+            return all(_get_dtype(value) == np.dtype(bool) for value in values)
         if op.name == "stablehlo.convert":
             values += op.results
         if name == "select" and op.operands[0].type.shape != op.operands[1].type.shape:
             return False
-        floats = [self._dtype] if self._dtype == np.float64 else [self._dtype, "float16", "bfloat16"]
+        floats = (
+            [self._dtype] if self._dtype == np.float64 else [self._dtype, "float16", "bfloat16"]
+        )
         return all(str(_get_dtype(value)) in map(str, floats) for value in values)
 
     def _get_body(self, call: Any) -> Any:
@@ -162,7 +164,9 @@ def _is_worth_fusing(operation: Operation, shape: Shape) -> bool:
     )
 
 
-def _change_layout(rule: Callable[[Leaf], Leaf | None], expression: Expression) -> Expression | None:
+def _change_layout(
+    rule: Callable[[Leaf], Leaf | None], expression: Expression
+) -> Expression | None:
     moved = {leaf: rule(leaf) for leaf in find_leaves(expression)}
     return None if None in moved.values() else map_leaves(lambda x: moved[x] or x, expression)
 

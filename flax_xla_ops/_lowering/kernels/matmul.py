@@ -6,10 +6,10 @@ from itertools import product
 
 from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._lowering.codegen.control import Register
+from flax_xla_ops._lowering.codegen.function import current_function
 from flax_xla_ops._lowering.codegen.program import Program
 from flax_xla_ops._lowering.codegen.vector import Vector, fma
 from flax_xla_ops._lowering.codegen.view import Lanes, View
-from flax_xla_ops._lowering.codegen.function import current_function
 
 _MAX_VECTORS = 4
 _PIPELINE = 8

@@ -1,4 +1,4 @@
-"""Sums that several tasks share, added up in a fixed order so that every run gives the same bits."""
+"""Sums that several tasks share, added up in a fixed order so that their bits never vary."""
 
 import math
 
@@ -13,7 +13,7 @@ _ELEMENTS_PER_TASK = 1 << 15
 
 
 class PartialSums:
-    """A copy of ``result`` for each of ``parts``. A single part is the result itself, if it can be."""
+    """A copy of ``result`` for each of ``parts``. A single part may be the result itself."""
 
     def __init__(self, program: Program, parts: int, result: View) -> None:
         self._program, self._parts, self._result = program, parts, result

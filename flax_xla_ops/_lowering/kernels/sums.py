@@ -73,7 +73,9 @@ class _ChannelSums(Kernel):
             for number in loop(first, (part + 1) * count // parts):
                 image, run = unravel(number, runs)
                 for start, width in blocks(channels, lanes * max(1, 4 // self.count)):
-                    block = [Lanes(start + i, min(lanes, width - i)) for i in range(0, width, lanes)]
+                    block = [
+                        Lanes(start + i, min(lanes, width - i)) for i in range(0, width, lanes)
+                    ]
                     totals = {(k, part): Register() for k in range(self.count) for part in block}
                     for pixel in loop(run * length, minimum((run + 1) * length, pixels)):
                         for (k, part), total in totals.items():

@@ -205,7 +205,8 @@ class Tile:
         *has_padding, pads_rows = (
             dim.origin < 0 or dim.origin + dim.span(dim.steps) > dim.dim.size for dim in dims
         )
-        left, right = 0, span
+        left: Int = 0
+        right = span
         if pads_rows:
             left = minimum(maximum(-first, 0), span)
             right = maximum(minimum(dims[-1].dim.size - first, span), left)

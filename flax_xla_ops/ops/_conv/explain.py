@@ -14,10 +14,10 @@ from flax_xla_ops._core.jaxprs import get_avals
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import count_shards
 from flax_xla_ops._core.types import AnyMesh
+from flax_xla_ops._lowering.conv.problem import Problem
 from flax_xla_ops._lowering.partitioning import adapt_to_mesh, strip_vma
 from flax_xla_ops._lowering.portable.conv.convolve import convolve
 from flax_xla_ops._lowering.portable.conv.planner import Plan, plan_conv
-from flax_xla_ops._lowering.conv.problem import Problem
 from flax_xla_ops.ops._conv.conv_general_dilated import conv_general_dilated
 from flax_xla_ops.ops._conv.primitive import CONV, conv_parallel_dims
 

@@ -7,10 +7,10 @@ from jax import lax
 
 from flax_xla_ops._core.primitives.override import BilinearOverride
 from flax_xla_ops._core.types import Aval
+from flax_xla_ops._lowering.conv.canonical import LaxConv
 from flax_xla_ops._lowering.dispatch import register_override
 from flax_xla_ops._lowering.kernels.conv.convolve import convolve_with_kernel
 from flax_xla_ops._lowering.partitioning import ParallelDim
-from flax_xla_ops._lowering.conv.canonical import LaxConv
 from flax_xla_ops._lowering.portable.conv.convolve import convolve
 
 

@@ -95,7 +95,9 @@ def convolve_block(
     sums = Accumulators(len(windows), len(panel.vectors))
     inputs, last = panels.problem.inputs, phase.dims[-1]
     # With one group and no gaps, a row of the window is one run of inputs, and so one loop.
-    is_one_run = last.dim.input_dilation == last.input_step == 1 and windows[0].strides[-2] == inputs
+    is_one_run = (
+        last.dim.input_dilation == last.input_step == 1 and windows[0].strides[-2] == inputs
+    )
     is_one_run &= not panels.is_narrow
     length = inputs * last.dim.window if is_one_run else inputs
     for tap in phase.taps(skip_last=is_one_run, unroll=3 * (inputs == 1)):

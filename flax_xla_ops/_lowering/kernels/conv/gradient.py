@@ -8,8 +8,8 @@ from flax_xla_ops._core.windows import WindowDim, WindowDims
 from flax_xla_ops._lowering.codegen.control import Register, grid, loop, when
 from flax_xla_ops._lowering.codegen.index import Bool, Int, minimum, unravel
 from flax_xla_ops._lowering.codegen.program import Program
-from flax_xla_ops._lowering.codegen.view import Lanes, View
 from flax_xla_ops._lowering.codegen.vector import Vector
+from flax_xla_ops._lowering.codegen.view import Lanes, View
 from flax_xla_ops._lowering.kernels.conv.kernel import ConvKernel
 from flax_xla_ops._lowering.kernels.conv.panels import Panel, Panels
 from flax_xla_ops._lowering.kernels.expression import Input

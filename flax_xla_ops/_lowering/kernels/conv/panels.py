@@ -22,7 +22,7 @@ def has_narrow_groups(problem: Problem, lanes: int) -> bool:
 
 
 class Panel(NamedTuple):
-    """Neighbouring output channels, the first of which reads input channels from ``first_input``."""
+    """Neighbouring output channels, the first of which reads inputs from ``first_input`` on."""
 
     number: Int
     first_input: Int
@@ -90,7 +90,9 @@ class Panels:
         """Loops over the panels in one of ``chunks`` equal parts."""
         size, per_run = self.count_per_chunk(chunks), ceil_div(self._run, self.width)
         for number in loop(chunk * size, minimum((chunk + 1) * size, self.count)):
-            run, index = (number // per_run, number % per_run) if per_run < self.count else (0, number)
+            run, index = (
+                (number // per_run, number % per_run) if per_run < self.count else (0, number)
+            )
             full, rest = divmod(self._run, self.width)
             if full:
                 with when(index < full if rest else True):

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -45,8 +45,12 @@ def plan_kernel(problem: Problem, target: Target, result_dtype: np.dtype) -> Pla
         return plan("dot products", ThinConv, ThinGradient, reason)
     if transforms := _choose_winograd(problem, lanes):
         name = f"Winograd, {transforms.size}x{transforms.size} patches"
-        output, gradient = (partial(k, transforms=transforms) for k in (WinogradConv, WinogradGradient))
-        return plan(name, output, gradient, "it saves more multiplications than its transforms cost")
+        output, gradient = (
+            partial(k, transforms=transforms) for k in (WinogradConv, WinogradGradient)
+        )
+        return plan(
+            name, output, gradient, "it saves more multiplications than its transforms cost"
+        )
     return plan("matrix product", DirectConv, DirectGradient, "no other kernel is faster")
 
 

@@ -6,8 +6,8 @@ The lanes run along the inputs instead, and each result is a dot product.
 import operator
 from collections.abc import Iterator, Sequence
 
-from flax_xla_ops._core.shapes import ceil_div, round_up
-from flax_xla_ops._lowering.codegen.control import blocks, grid, loop, when
+from flax_xla_ops._core.shapes import ceil_div
+from flax_xla_ops._lowering.codegen.control import blocks, grid, loop
 from flax_xla_ops._lowering.codegen.index import Int, minimum, unravel
 from flax_xla_ops._lowering.codegen.program import Program
 from flax_xla_ops._lowering.codegen.vector import Mask, Vector, reduce_lanes, where
@@ -48,9 +48,9 @@ class ThinConv(ConvKernel):
         shape = (self.output_channels, *problem.window, problem.inputs)
         packed = program.allocate(*shape, shared=True, slack=lanes)
         with program.stage(1):
-            for output, *tap in grid(*shape[:-1]):
+            for output, *offset in grid(*shape[:-1]):
                 for part in vectors(problem.inputs):
-                    packed[(output, *tap, part)] = weights[(*tap, part, output)]
+                    packed[(output, *offset, part)] = weights[(*offset, part, output)]
 
         with program.stage(tiling.count) as (number,):
             tile = tiling.get(number)
@@ -64,9 +64,12 @@ class ThinConv(ConvKernel):
                         for tap in phase.taps(skip_last=run > problem.inputs):
                             left = [p.at(*tap.inputs).shift(group * problem.inputs) for p in pixels]
                             for part in vectors(run):
-                                right = [_load(packed.at(o, *tap.window), part, lanes) for o in outputs]
+                                right = [
+                                    _load(packed.at(o, *tap.window), part, lanes) for o in outputs
+                                ]
                                 sums.add_outer_product(
-                                    lambda i, left=left, part=part: _load(left[i], part, lanes), right  # type: ignore[misc]
+                                    lambda i, left=left, part=part: _load(left[i], part, lanes),
+                                    right,  # type: ignore[misc]
                                 )
                         for row, i in enumerate(block):
                             result = windows.get_result(y, i)
@@ -107,7 +110,9 @@ class ThinGradient(ConvKernel):
 
                     # Lanes past the end of a run hold other taps' inputs, and are dropped here.
                     for i in loop(0, minimum(count - first, height)):
-                        number, vector = unravel(first + i, (problem.taps // merged, ceil_div(run, lanes)))
+                        number, vector = unravel(
+                            first + i, (problem.taps // merged, ceil_div(run, lanes))
+                        )
                         for lane, j in grid(minimum(run - vector * lanes, lanes), len(outputs)):
                             row = number * run + vector * lanes + lane
                             staged.add_to_sums(row, outputs[0] + j, block[i, j, lane])

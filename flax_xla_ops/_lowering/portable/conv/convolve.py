@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from jax import lax
 
-from flax_xla_ops._lowering.partitioning import AutoPartitioning
 from flax_xla_ops._lowering.conv.canonical import LaxConv
-from flax_xla_ops._lowering.portable.conv.planner import Plan, plan_conv
 from flax_xla_ops._lowering.conv.problem import Problem
 from flax_xla_ops._lowering.conv.simplify import simplify_before
+from flax_xla_ops._lowering.partitioning import AutoPartitioning
+from flax_xla_ops._lowering.portable.conv.planner import Plan, plan_conv
 
 
 def convolve(

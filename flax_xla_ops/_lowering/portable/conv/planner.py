@@ -7,15 +7,14 @@ states the rules in words.
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 from flax_xla_ops._core import compat
 from flax_xla_ops._core.shapes import largest_divisor
+from flax_xla_ops._lowering.conv.problem import Method, Plan, Problem
 from flax_xla_ops._lowering.portable.conv import decompose, space_to_depth, winograd
 from flax_xla_ops._lowering.portable.conv.broadcast import BROADCAST_PRODUCTS
 from flax_xla_ops._lowering.portable.conv.im2col import MATRIX_PRODUCT
 from flax_xla_ops._lowering.portable.conv.native import NATIVE, NATIVE_BY_PHASE
-from flax_xla_ops._lowering.conv.problem import Method, Plan, Problem
 from flax_xla_ops._lowering.portable.conv.shifted import SHIFTED_PRODUCTS
 from flax_xla_ops._lowering.portable.conv.winograd import WINOGRAD
 

@@ -50,7 +50,9 @@ class _WinogradKernel(ConvKernel):
     def _allocate_points(self, program: Program, rows: int, columns: int, panels: int = 0) -> View:
         """Returns ``[points, rows, columns]``, or if ``panels`` is given, a shared one for each."""
         line, points = 64 // self.dtype.itemsize, self.transforms.size**2
-        plane = round_up(rows * columns, 2 * line) + line  # odd, so that the planes share no cache set
+        plane = (
+            round_up(rows * columns, 2 * line) + line
+        )  # odd, so that the planes share no cache set
         flat = program.allocate(panels or 1, points, plane, shared=panels > 0, slack=4 * line)
         return View(flat.buffer, (*flat.strides[: 1 if panels else 0], plane, columns, 1))
 
@@ -98,7 +100,9 @@ class WinogradConv(_WinogradKernel):
         min_steps = max(12, min(problem.outputs // 3, 96))
         patches, channels = transforms.to_patches(problem.window_dims), problem.inputs
         sizes = 3 * channels * self.dtype.itemsize, 0
-        tiling = Tiling.plan(problem.batch, patches, *sizes, min_tiles=min_tasks, min_steps=min_steps)
+        tiling = Tiling.plan(
+            problem.batch, patches, *sizes, min_tiles=min_tasks, min_steps=min_steps
+        )
         panels = Panels.plan(program, problem, tiling.steps)
         chunks = count_chunks(panels, tiling.count, min(min_tasks, 2 * program.threads))
         rows = round_up(tiling.steps, panels.rows)
@@ -110,7 +114,9 @@ class WinogradConv(_WinogradKernel):
 
         is_shared = tiling.count > 2
         packed = panels.allocate_weights(program, is_shared)
-        all_weights = self._allocate_points(program, channels, panels.width, panels.count * is_shared)
+        all_weights = self._allocate_points(
+            program, channels, panels.width, panels.count * is_shared
+        )
         unsafe_panels = program.allocate(panels.count, dtype="int64", shared=is_shared)
 
         def get_weights(panel: Panel) -> tuple[View, View]:
@@ -166,10 +172,14 @@ class WinogradConv(_WinogradKernel):
                 sums = Accumulators(panels.rows, len(panel.vectors))
                 rows = [left.at(point, first + i) for i in range(panels.rows)]
                 for channel in loop(0, self.problem.inputs):
-                    panels.multiply(sums, panel, [(row, channel) for row in rows], right.at(point, channel))
+                    panels.multiply(
+                        sums, panel, [(row, channel) for row in rows], right.at(point, channel)
+                    )
                 sums.store(products.at(point).shift(first))
 
-    def _interpolate(self, patch: _Patch, products: View, result: View, width: int, square: View) -> None:
+    def _interpolate(
+        self, patch: _Patch, products: View, result: View, width: int, square: View
+    ) -> None:
         size, lanes = self.transforms.size, square.strides[1]
         for part in vectors(width):
 
@@ -238,7 +248,14 @@ class WinogradGradient(_WinogradKernel):
                             self._add(staged, panel, first + i, products.take(1, i), square)
 
     def _multiply(
-        self, panels: Panels, panel: Panel, tile: Tile, left: View, right: View, products: View, count: Int
+        self,
+        panels: Panels,
+        panel: Panel,
+        tile: Tile,
+        left: View,
+        right: View,
+        products: View,
+        count: Int,
     ) -> None:
         for point in loop(0, self.transforms.size**2):
             for first in loop(0, count, panels.rows):
@@ -248,7 +265,9 @@ class WinogradGradient(_WinogradKernel):
                     panels.multiply(sums, panel, rows, right.at(point, patch))
                 sums.store(products.at(point).shift(first))
 
-    def _add(self, staged: StagedTile, panel: Panel, channel: Int, products: View, square: View) -> None:
+    def _add(
+        self, staged: StagedTile, panel: Panel, channel: Int, products: View, square: View
+    ) -> None:
         size, window, lanes = self.transforms.size, self.transforms.window, square.strides[1]
         for part in vectors(panel.width):
 

@@ -81,7 +81,9 @@ def transform(
         for i, value in enumerate(_multiply(matrix, [read(a, b) for a in range(width)])):
             scratch[i, b, whole] = value
     for row in loop(0, height if rows is None else rows):
-        for j, value in enumerate(_multiply(matrix, [scratch[row, b, whole] for b in range(width)])):
+        for j, value in enumerate(
+            _multiply(matrix, [scratch[row, b, whole] for b in range(width)])
+        ):
             write(row, j, value)
 
 
@@ -106,7 +108,9 @@ def _multiply(matrix: np.ndarray, xs: Sequence[Vector]) -> list[Vector]:
 
 
 def _add_terms(terms: Sequence[tuple[float, Vector]]) -> Vector:
-    (factor, total), *rest = sorted((t for t in terms if t[0]), key=lambda t: not np.isclose(t[0], 1))
+    (factor, total), *rest = sorted(
+        (t for t in terms if t[0]), key=lambda t: not np.isclose(t[0], 1)
+    )
     total = total if np.isclose(factor, 1) else total * float(factor)
     for factor, x in rest:
         total = total + x if np.isclose(factor, 1) else fma(x, float(factor), total)
