@@ -7,7 +7,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from flax_xla_ops._core import allocator as _allocator
 from flax_xla_ops._core.allocator import keep_freed_memory as keep_freed_memory
+
+_allocator.apply_default_settings()
 
 if TYPE_CHECKING:
     from flax_xla_ops import ops as ops

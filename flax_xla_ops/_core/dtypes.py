@@ -19,14 +19,6 @@ def upcast(x: jax.Array) -> jax.Array:
     return x.astype(np.float32) if is_low_precision(x.dtype) else x
 
 
-def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
-    """Adds ``bias`` to the last dimensions of ``y``, summing its gradient in float32 or better."""
-    if bias is None:
-        return y
-    total = upcast(y) + lax.broadcast_to_rank(upcast(bias), y.ndim)
-    return total.astype(jnp.result_type(y, bias))
-
-
 def gather_with_float32_grad(
     gather: Callable[..., jax.Array], x: jax.Array, *indices: jax.Array
 ) -> jax.Array:

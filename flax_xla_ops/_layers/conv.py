@@ -4,7 +4,7 @@ A ``layer`` is an NNX or a Linen module. Their options have the same names.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,10 +18,10 @@ from flax_xla_ops._core.arguments import (
     parse_padding,
     parse_per_dim,
 )
-from flax_xla_ops._core.dtypes import add_bias
 from flax_xla_ops._core.types import Shape
 from flax_xla_ops._core.windows import PADDINGS
 from flax_xla_ops._layers.halo_check import check_needs_no_halo
+from flax_xla_ops.ops._sums import add_bias
 
 _CONV_PADDINGS = (*PADDINGS, "CIRCULAR", "REFLECT", "CAUSAL")
 _CONV_TRANSPOSE_PADDINGS = ("SAME", "VALID", "CIRCULAR")
@@ -72,6 +72,25 @@ def check_halo(layer: Any, x: jax.Array, y: jax.Array, *, transposed: bool = Fal
     check_needs_no_halo(
         x, y, window, layer.strides, layer.kernel_dilation, layer.padding, transposed=transposed
     )
+
+
+class DeferredBias:
+    """Wraps a layer's ``promote_dtype`` hook for one call, and takes the bias away from stock.
+
+    Stock adds zeros instead. The bias's gradient is then summed by a kernel, in at least float32.
+    """
+
+    def __init__(self, promote_dtype: Callable[..., Sequence[Any]]) -> None:
+        self._promote_dtype = promote_dtype
+        self._bias: jax.Array | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        inputs, kernel, self._bias = self._promote_dtype(*args, **kwargs)
+        zeros = None if self._bias is None else np.zeros(self._bias.shape, self._bias.dtype)
+        return inputs, kernel, zeros
+
+    def add_to(self, y: jax.Array) -> jax.Array:
+        return add_bias(y, self._bias)
 
 
 def apply_kernel_mask(kernel: jax.Array, mask: jax.Array | None) -> jax.Array:

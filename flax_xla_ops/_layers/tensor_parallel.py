@@ -12,12 +12,13 @@ from jax.lax import PrecisionLike
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from flax_xla_ops._core.dtypes import add_bias, is_low_precision
+from flax_xla_ops._core.dtypes import is_low_precision
 from flax_xla_ops._core.manual_axes import axis_size, bound_mesh_axes, varying_axes
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import check_mesh_axes, count_shards
 from flax_xla_ops._layers.linear import MatmulFn
 from flax_xla_ops._layers.random_keys import find_mask_axes
+from flax_xla_ops.ops._sums import add_bias
 from flax_xla_ops.spmd._collectives.collectives import all_reduce
 from flax_xla_ops.spmd._shards.conversions import full_to_shard, shard_to_full
 from flax_xla_ops.spmd._shards.per_shard import per_shard

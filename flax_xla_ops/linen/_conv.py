@@ -8,7 +8,7 @@ from flax import linen
 from flax_xla_ops import ops
 from flax_xla_ops._layers import conv
 from flax_xla_ops.linen._lifting import ShardedParamsMixin, takes_shards
-from flax_xla_ops.linen._stock import call_with_upcast_bias, set_default_hooks
+from flax_xla_ops.linen._stock import replace_hook, set_default_hooks
 
 
 class Conv(ShardedParamsMixin, linen.Conv):
@@ -40,7 +40,9 @@ class Conv(ShardedParamsMixin, linen.Conv):
         """Maps ``[*batch, *spatial, in_features]`` to ``[*batch, *out_spatial, features]``."""
         conv.check_inputs(self, inputs)
         conv.check_features(inputs.shape[-1], self.features, self.feature_group_count)
-        y = call_with_upcast_bias(self, "conv_general_dilated", super().__call__, inputs)
+        bias = conv.DeferredBias(self.promote_dtype)
+        with replace_hook(self, "promote_dtype", bias):
+            y = bias.add_to(super().__call__(inputs))
         conv.check_halo(self, inputs, y)
         return y
 

@@ -8,7 +8,6 @@ from flax import linen
 
 from flax_xla_ops import ops
 from flax_xla_ops._core import compat
-from flax_xla_ops._core.dtypes import add_bias
 from flax_xla_ops._core.manual_axes import to_axis_tuple
 from flax_xla_ops._core.types import AxisNames
 from flax_xla_ops._layers.linear import lookup, parse_einsum_str, select_matmul
@@ -23,6 +22,7 @@ from flax_xla_ops._layers.tensor_parallel import (
 )
 from flax_xla_ops.linen._lifting import ShardedParamsMixin, takes_shards
 from flax_xla_ops.linen._stock import call_with_upcast_bias, set_default_hooks
+from flax_xla_ops.ops._sums import add_bias
 
 
 class Dense(ShardedParamsMixin, linen.Dense):

@@ -1,6 +1,7 @@
 """Calling a stock layer's method with its matmul or convolution hook replaced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -25,11 +26,18 @@ def call_with_upcast_bias(
     """
     if not layer.use_bias:
         return stock_call(*args)
-    hook = getattr(layer, hook_name)
-    matmul = UpcastingMatmul(hook)
-    # Linen modules are frozen, but see test_linen_module_takes_object_setattr.
-    object.__setattr__(layer, hook_name, matmul)
-    try:
+    matmul = UpcastingMatmul(getattr(layer, hook_name))
+    with replace_hook(layer, hook_name, matmul):
         return matmul.downcast(stock_call(*args))
+
+
+@contextmanager
+def replace_hook(layer: linen.Module, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Gives the layer another hook, until the block ends."""
+    original = getattr(layer, name)
+    # Linen modules are frozen, but see test_linen_module_takes_object_setattr.
+    object.__setattr__(layer, name, hook)
+    try:
+        yield
     finally:
-        object.__setattr__(layer, hook_name, hook)
+        object.__setattr__(layer, name, original)

@@ -10,7 +10,7 @@ from flax import nnx
 from flax_xla_ops import ops
 from flax_xla_ops._core.types import OutSharding
 from flax_xla_ops._layers import conv
-from flax_xla_ops.nnx._stock import call_with_upcast_bias
+from flax_xla_ops.nnx._stock import view_as
 from flax_xla_ops.spmd._shards.per_shard import takes_shards
 
 
@@ -54,7 +54,9 @@ class Conv(nnx.Conv):
     def __call__(self, inputs: jax.Array, out_sharding: OutSharding = None) -> jax.Array:
         """Maps ``[*batch, *spatial, in_features]`` to ``[*batch, *out_spatial, out_features]``."""
         conv.check_inputs(self, inputs, self.in_features)
-        y = call_with_upcast_bias(self, nnx.Conv, "conv_general_dilated", inputs, out_sharding)
+        bias = conv.DeferredBias(self.promote_dtype)
+        view = view_as(self, type(self), promote_dtype=bias)
+        y = bias.add_to(nnx.Conv.__call__(view, inputs, out_sharding))
         conv.check_halo(self, inputs, y)
         return y
 

@@ -17,6 +17,7 @@ from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops._core.manual_axes import cast_to_varying, to_axis_tuple
 from flax_xla_ops._core.types import PyTree
 from flax_xla_ops._lowering.portable.fusion import prevent_cse, remat_jvp
+from flax_xla_ops.ops._sums import broadcast_each, sum_each
 
 Arrays = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -138,10 +139,14 @@ class _Reduction:
     axis_index_groups: Sequence[Sequence[int]] | None
 
     def mean(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        count: ArrayLike = math.prod(x.shape[dim] for dim in self.dims)
+        return self.mean_each([x], mask)[0]
+
+    def mean_each(self, arrays: Sequence[jax.Array], mask: jax.Array | None) -> list[jax.Array]:
+        count: ArrayLike = math.prod(arrays[0].shape[dim] for dim in self.dims)
         if mask is not None:
-            x, count = jnp.where(mask, x, 0), self._count(mask, x)
-        return self._psum(x.sum(self.dims, keepdims=True)) / self._psum(count)
+            arrays, count = [jnp.where(mask, x, 0) for x in arrays], self._count(mask, arrays[0])
+        count = self._psum(count)
+        return [self._psum(total) / count for total in sum_each(arrays, self.dims)]
 
     def is_constant(self, parameter: jax.Array) -> bool:
         """Returns whether ``parameter`` is constant along the reduced dimensions."""
@@ -159,7 +164,7 @@ class _Reduction:
         return lax.psum(x, self.axis_name, axis_index_groups=self.axis_index_groups)
 
 
-@partial(jax.jit, static_argnums=(5, 6, 7))
+@partial(jax.jit, static_argnums=(5, 6, 7), inline=True)
 def _check_and_normalize(
     x: jax.Array,
     scale: jax.Array | None,
@@ -241,10 +246,11 @@ def _normalize_jvp(
         x: jax.Array, dx: jax.Array, dscale: jax.Array, dbias: jax.Array, depsilon: jax.Array
     ) -> Arrays:
         x, dx, gain = x.astype(mean.dtype), dx.astype(mean.dtype), inv_std * scale
-        dmean = reduction.mean(dx, mask)
-        dvariance = 2 * reduction.mean(_multiply_conj(x - mean, dx), mask)
+        dmean, covariance = reduction.mean_each([dx, _multiply_conj(x - mean, dx)], mask)
+        dvariance = 2 * covariance
         dgain = inv_std * dscale - gain * (inv_std * inv_std / 2) * (dvariance + depsilon)
-        dy = dx * gain + (x - prevent_cse(mean, 1)) * dgain + (dbias - dmean * gain)
+        slope, shift = broadcast_each([dgain, dbias - dmean * gain], x, reduction.dims)
+        dy = dx * gain + (x - prevent_cse(mean, 1)) * slope + shift
         return dy, dmean, dvariance
 
     def jvp_varying_scale(

@@ -45,6 +45,11 @@ class Program:
         """Allows as many threads as this much work keeps busy."""
         self.threads = max(1, min(self.target.cores, int(cycles // _MIN_CYCLES_PER_THREAD)))
 
+    @property
+    def min_tasks(self) -> int:
+        """The number of tasks that keeps the threads evenly busy."""
+        return 1 if self.threads == 1 else 4 * self.threads
+
     def allocate(
         self, *shape: int, dtype: DTypeLike | None = None, shared: bool = False, slack: int = 0
     ) -> View:

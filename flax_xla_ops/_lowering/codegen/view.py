@@ -29,6 +29,13 @@ def vectors(size: int) -> Iterator[Lanes]:
     return (Lanes(*block) for block in blocks(size, current_function().lanes))
 
 
+def vector_blocks(size: int, count: int) -> Iterator[list[Lanes]]:
+    """Loops over a dimension of ``size``, ``count`` vectors at a time."""
+    lanes = current_function().lanes
+    for start, width in blocks(size, count * lanes):
+        yield [Lanes(start + i, min(lanes, width - i)) for i in range(0, width, lanes)]
+
+
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 

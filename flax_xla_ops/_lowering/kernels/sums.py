@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from flax_xla_ops._core.shapes import ceil_div
-from flax_xla_ops._lowering.codegen.control import Register, blocks, loop, when
+from flax_xla_ops._core.shapes import ceil_div, is_static
+from flax_xla_ops._lowering.codegen.control import Register, loop, when
 from flax_xla_ops._lowering.codegen.index import minimum, unravel
 from flax_xla_ops._lowering.codegen.program import Program
 from flax_xla_ops._lowering.codegen.target import Target
-from flax_xla_ops._lowering.codegen.view import Lanes, View
+from flax_xla_ops._lowering.codegen.view import View, vector_blocks
 from flax_xla_ops._lowering.kernels.call import Kernel, find_compute_dtype
 from flax_xla_ops._lowering.kernels.expression import Input
 from flax_xla_ops._lowering.kernels.partial_sums import MAX_PARTS, PartialSums
@@ -31,7 +31,9 @@ def sum_with_kernel(
     shape, dtype = arrays[0].shape, arrays[0].dtype
     kept = len(shape) - len(dims)
     channels = math.prod(shape[len(dims) :])
-    if dims != tuple(range(len(dims))) or not kept or math.prod(shape) < _MIN_ELEMENTS:
+    if not dims or not kept or dims != tuple(range(len(dims))) or not is_static(*shape):
+        return None
+    if math.prod(shape) < _MIN_ELEMENTS:
         return None
     if find_compute_dtype(dtype) != dtype or channels < 4:
         return None
@@ -72,14 +74,11 @@ class _ChannelSums(Kernel):
             sums, first = partial_sums.get_part(part), part * count // parts
             for number in loop(first, (part + 1) * count // parts):
                 image, run = unravel(number, runs)
-                for start, width in blocks(channels, lanes * max(1, 4 // self.count)):
-                    block = [
-                        Lanes(start + i, min(lanes, width - i)) for i in range(0, width, lanes)
-                    ]
-                    totals = {(k, part): Register() for k in range(self.count) for part in block}
+                for block in vector_blocks(channels, max(1, 8 // self.count)):
+                    totals = {(k, some): Register() for k in range(self.count) for some in block}
                     for pixel in loop(run * length, minimum((run + 1) * length, pixels)):
-                        for (k, part), total in totals.items():
-                            total.set(total.get() + inputs[k][image, pixel, part])
+                        for (k, some), total in totals.items():
+                            total.set(total.get() + inputs[k][image, pixel, some])
                     with when(number > first):
                         for position, total in totals.items():
                             total.set(total.get() + sums[position])

@@ -6,10 +6,10 @@ import jax
 import keras
 
 from flax_xla_ops import ops
-from flax_xla_ops._core.dtypes import add_bias
 from flax_xla_ops.keras._layers.data_format import is_channels_first
 from flax_xla_ops.keras._registry import register_replacement
 from flax_xla_ops.keras._variables import read_variable
+from flax_xla_ops.ops._sums import add_bias
 
 
 @register_replacement

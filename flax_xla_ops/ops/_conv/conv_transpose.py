@@ -83,7 +83,7 @@ def conv_transpose(
     )
 
 
-@partial(jax.jit, static_argnums=range(2, 13))
+@partial(jax.jit, static_argnums=range(2, 13), inline=True)
 def _conv_transpose(
     lhs: jax.Array,
     rhs: jax.Array,

@@ -133,7 +133,7 @@ def avg_pool(
     return _avg_pool(inputs, window, count_include_pad)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
+@partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
 def _extreme_pool(
     x: jax.Array,
     window: tuple[PerDim, PerDim, Padding, PerDim],
@@ -149,7 +149,7 @@ def _extreme_pool(
     return y, _taps_to_indices(window_argmax(x, window_dims, largest, nan_wins=True), window_dims)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _avg_pool(
     x: jax.Array, window: tuple[PerDim, PerDim, Padding, PerDim], count_include_pad: bool
 ) -> jax.Array:

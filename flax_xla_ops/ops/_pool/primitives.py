@@ -25,7 +25,8 @@ from flax_xla_ops._core.specs import inherit_spec
 from flax_xla_ops._core.types import Aval
 from flax_xla_ops._core.windows import WindowDims
 from flax_xla_ops._lowering.accelerator import pool as accelerator_pool
-from flax_xla_ops._lowering.dispatch import register_lowering
+from flax_xla_ops._lowering.dispatch import KernelImplementation, register_lowering
+from flax_xla_ops._lowering.kernels.pool import pool_with_kernel
 from flax_xla_ops._lowering.partitioning import Implementation, ParallelDim
 from flax_xla_ops._lowering.portable import pool
 
@@ -61,10 +62,11 @@ def _define(
     name: str,
     abstract_eval: Callable[..., Aval],
     portable: Implementation,
+    kernel: KernelImplementation,
     accelerator: Implementation | None = None,
 ) -> Primitive:
     primitive = make_primitive(name, abstract_eval)
-    register_lowering(primitive, portable, _parallel_dims, accelerator=accelerator)
+    register_lowering(primitive, portable, _parallel_dims, kernel=kernel, accelerator=accelerator)
     def_leading_batching(primitive)
     return primitive
 
@@ -81,14 +83,28 @@ def _drop_pool_input(implementation: Implementation) -> Implementation:
 
 
 extreme_p = _define(
-    "pool_extreme", _pooled_aval, pool.reduce_extreme, accelerator=pool.extreme_with_lax
+    "pool_extreme",
+    _pooled_aval,
+    pool.reduce_extreme,
+    partial(pool_with_kernel, "extreme"),
+    pool.extreme_with_lax,
 )
-argmax_p = _define("pool_argmax", _argmax_aval, pool.find_argmax)
+argmax_p = _define(
+    "pool_argmax", _argmax_aval, pool.find_argmax, partial(pool_with_kernel, "argmax")
+)
 gather_p = _define(
-    "pool_gather", _pooled_aval, _drop_pool_input(pool.gather), accelerator_pool.gather
+    "pool_gather",
+    _pooled_aval,
+    _drop_pool_input(pool.gather),
+    _drop_pool_input(partial(pool_with_kernel, "gather")),
+    accelerator_pool.gather,
 )
 scatter_p = _define(
-    "pool_scatter", _input_aval, _drop_pool_input(pool.scatter), accelerator_pool.scatter
+    "pool_scatter",
+    _input_aval,
+    _drop_pool_input(pool.scatter),
+    _drop_pool_input(partial(pool_with_kernel, "scatter")),
+    accelerator_pool.scatter,
 )
 
 

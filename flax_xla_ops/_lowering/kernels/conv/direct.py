@@ -28,7 +28,7 @@ class DirectConv(ConvKernel):
         itemsize = self.dtype.itemsize
         weight_bytes = problem.taps * problem.inputs * self.output_channels * itemsize
         is_cached = weight_bytes <= _CACHED_WEIGHT_BYTES
-        min_tasks = 1 if program.threads == 1 else 4 * program.threads
+        min_tasks = program.min_tasks
         tiling = Tiling.plan(
             problem.batch,
             problem.window_dims,

@@ -36,7 +36,7 @@ class ThinConv(ConvKernel):
         program.estimate(self.estimate_cycles(program.lanes))
         itemsize, lanes = self.dtype.itemsize, program.lanes
         sizes = self.input_channels * itemsize, self.output_channels * itemsize + 16
-        min_tiles = 1 if program.threads == 1 else 4 * program.threads
+        min_tiles = program.min_tasks
         tiling = Tiling.plan(
             problem.batch, problem.window_dims, *sizes, min_tiles=min_tiles, min_steps=8
         )

@@ -95,7 +95,7 @@ class WinogradConv(_WinogradKernel):
     def generate(self, program: Program, inputs: Sequence[Input], results: Sequence[View]) -> None:
         (x, weights), (y,), problem, transforms = inputs, results, self.problem, self.transforms
         program.estimate(self.estimate_cycles(program.lanes) / 2)
-        min_tasks = 1 if program.threads == 1 else 4 * program.threads
+        min_tasks = program.min_tasks
         # Each tile reads all the transformed weights, so wide layers need large tiles.
         min_steps = max(12, min(problem.outputs // 3, 96))
         patches, channels = transforms.to_patches(problem.window_dims), problem.inputs
