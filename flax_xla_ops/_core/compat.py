@@ -51,6 +51,9 @@ XLA_OVERCOUNTS_KERNEL_GRADIENT = jax.__version_info__ < (0, 12, 1)
 It does so when the rows are sharded over one mesh axis and replicated over another.
 """
 
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+"""The ``inline`` of a ``jit`` that leaves no call in a jaxpr, so its kernels can fuse."""
+
 # JAX: types and transformations
 
 UnboundAxisError = NameError

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import canonicalize_axes, to_hashable
 from flax_xla_ops._core.dtypes import upcast
 from flax_xla_ops._core.manual_axes import cast_to_varying, to_axis_tuple
@@ -164,7 +165,7 @@ class _Reduction:
         return lax.psum(x, self.axis_name, axis_index_groups=self.axis_index_groups)
 
 
-@partial(jax.jit, static_argnums=(5, 6, 7), inline=True)
+@partial(jax.jit, static_argnums=(5, 6, 7), inline=compat.INLINE_WHILE_TRACING)
 def _check_and_normalize(
     x: jax.Array,
     scale: jax.Array | None,
@@ -245,12 +246,14 @@ def _normalize_jvp(
     def jvp_constant_scale(
         x: jax.Array, dx: jax.Array, dscale: jax.Array, dbias: jax.Array, depsilon: jax.Array
     ) -> Arrays:
-        x, dx, gain = x.astype(mean.dtype), dx.astype(mean.dtype), inv_std * scale
-        dmean, covariance = reduction.mean_each([dx, _multiply_conj(x - mean, dx)], mask)
+        dx, gain = dx.astype(mean.dtype), inv_std * scale
+        # The sums stay outside the recomputed calls, where they can fuse what makes their terms.
+        products = remat_jvp(_correlate_centred)(x, mean, dx)
+        dmean, covariance = reduction.mean_each([dx, products], mask)
         dvariance = 2 * covariance
         dgain = inv_std * dscale - gain * (inv_std * inv_std / 2) * (dvariance + depsilon)
         slope, shift = broadcast_each([dgain, dbias - dmean * gain], x, reduction.dims)
-        dy = dx * gain + (x - prevent_cse(mean, 1)) * slope + shift
+        dy = dx * gain + remat_jvp(_scale_centred)(x, prevent_cse(mean, 1), slope) + shift
         return dy, dmean, dvariance
 
     def jvp_varying_scale(
@@ -267,8 +270,16 @@ def _normalize_jvp(
         dy += dscale * prevent_cse(inv_std, 2) * centred[2] + dbias
         return dy, scaled_dmean / inv_std, scaled_dvariance / inv_std
 
-    linear = remat_jvp(jvp_constant_scale if reduction.is_constant(scale) else jvp_varying_scale)
+    linear = jvp_constant_scale if reduction.is_constant(scale) else remat_jvp(jvp_varying_scale)
     return (y, mean, variance), linear(x, *tangents[:4])
+
+
+def _correlate_centred(x: jax.Array, mean: jax.Array, dx: jax.Array) -> jax.Array:
+    return _multiply_conj(x.astype(mean.dtype) - mean, dx)
+
+
+def _scale_centred(x: jax.Array, mean: jax.Array, slope: jax.Array) -> jax.Array:
+    return (x.astype(mean.dtype) - mean) * slope
 
 
 def _multiply_conj(a: jax.Array, b: jax.Array) -> jax.Array:

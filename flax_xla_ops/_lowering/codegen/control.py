@@ -78,7 +78,7 @@ class Register:
     """A vector that changes inside loops or branches."""
 
     def __init__(self, initial: Operand = 0.0) -> None:
-        self._slot = current_function().define(f"alloca {vector_type()}", depth=0)
+        self._slot = current_function().declare_variable(vector_type())
         self.set(initial)
 
     def get(self) -> Vector:
@@ -92,7 +92,7 @@ class Counter:
     """An index that changes inside loops or branches."""
 
     def __init__(self, initial: Int = 0) -> None:
-        self._slot = current_function().define("alloca i64", depth=0)
+        self._slot = current_function().declare_variable("i64")
         self.set(initial)
 
     def get(self) -> Index:

@@ -74,6 +74,12 @@ class Function:
         self._scopes[value.depth].known[expression] = value
         return value
 
+    def declare_variable(self, kind: str) -> Value:
+        """Returns a variable's address. LLVM puts it in a register only if it is declared first."""
+        slot = Value(f"%{self.make_name()}")
+        self._scopes[0].lines.insert(0, f"{slot} = alloca {kind}")
+        return slot
+
     def call(self, intrinsic: str, result: str, *arguments: tuple[str, object]) -> Value:
         """Calls a pure intrinsic on ``(type, value)`` arguments."""
         types = ", ".join(kind for kind, _ in arguments)

@@ -100,7 +100,8 @@ class Fuser:
             source = op.operands[0]
             expression = self._read(source, call, depth)
             if isinstance(expression, Operation) and math.prod(shape) > _count_elements(source):
-                expression = self._load(source, call)  # or each copy would compute it again
+                # Otherwise each copy would compute it again.
+                expression = self._load(source, call) or expression
             rule = partial(_LAYOUT_RULES[name], op, tuple(source.type.shape), shape)
             return expression and _change_layout(rule, expression)
         if name == "compare":

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import (
     Padding,
     PerDim,
@@ -83,7 +84,7 @@ def conv_transpose(
     )
 
 
-@partial(jax.jit, static_argnums=range(2, 13), inline=True)
+@partial(jax.jit, static_argnums=range(2, 13), inline=compat.INLINE_WHILE_TRACING)
 def _conv_transpose(
     lhs: jax.Array,
     rhs: jax.Array,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import Padding, PerDim, parse_padding, parse_per_dim, to_hashable
 from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.types import PyTree
@@ -133,7 +134,7 @@ def avg_pool(
     return _avg_pool(inputs, window, count_include_pad)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+@partial(jax.jit, static_argnums=(1, 2, 3), inline=compat.INLINE_WHILE_TRACING)
 def _extreme_pool(
     x: jax.Array,
     window: tuple[PerDim, PerDim, Padding, PerDim],
@@ -149,7 +150,7 @@ def _extreme_pool(
     return y, _taps_to_indices(window_argmax(x, window_dims, largest, nan_wins=True), window_dims)
 
 
-@partial(jax.jit, static_argnums=(1, 2), inline=True)
+@partial(jax.jit, static_argnums=(1, 2), inline=compat.INLINE_WHILE_TRACING)
 def _avg_pool(
     x: jax.Array, window: tuple[PerDim, PerDim, Padding, PerDim], count_include_pad: bool
 ) -> jax.Array:
