@@ -122,6 +122,14 @@ class View:
             address = offset + run.start * stride
             self._store(vector_type(self._element, len(run)), part, address, len(run))
 
+    def prefetch(self, element: Int) -> None:
+        """Asks for an element of the buffer to be cached. One that is out of bounds is ignored."""
+        function, start = current_function(), self.buffer.start
+        offset = to_value(element * self.buffer.dtype.itemsize + start)
+        address = function.define(f"getelementptr i8, ptr {self.buffer.base}, i64 {offset}")
+        function.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        function.emit(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
+
     def load_index(self, *position: Int) -> Index:
         """Loads an element of an int64 array."""
         return Index.of(self._load("i64", self._resolve(position)[0], 1))

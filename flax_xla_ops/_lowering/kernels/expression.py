@@ -10,7 +10,7 @@ import numpy as np
 
 from flax_xla_ops._lowering.codegen.conversions import round_to
 from flax_xla_ops._lowering.codegen.index import Int
-from flax_xla_ops._lowering.codegen.vector import Mask, Vector, extreme, where
+from flax_xla_ops._lowering.codegen.vector import Mask, Vector, extreme, fma, where
 from flax_xla_ops._lowering.codegen.view import Buffer, Position, View
 
 OPERATIONS: dict[str, Callable[..., Vector | Mask]] = {
@@ -120,6 +120,10 @@ class Input:
                     a, b = sorted(node.operands, key=lambda x: isinstance(x, Constant))
                     is_number = isinstance(b, Constant) and not np.isnan(b.value)
                     return OPERATIONS[node.name](evaluate(a), b.value if is_number else evaluate(b))  # type: ignore[union-attr]
+                if node.name == "add":  # rounded once, as XLA compiles it
+                    for product, other in node.operands, node.operands[::-1]:
+                        if isinstance(product, Operation) and product.name == "multiply":
+                            return fma(*map(evaluate, (*product.operands, other)))
                 return OPERATIONS[node.name](*map(evaluate, node.operands))
             x = self.views[node][position] if isinstance(node, Leaf) else Vector.of(node.value)
             return x > 0 if node.dtype == bool else x

@@ -15,7 +15,7 @@ from flax_xla_ops._lowering.codegen.view import View
 from flax_xla_ops._lowering.kernels.copy import copy_matrix, fill_rows
 from flax_xla_ops._lowering.kernels.expression import Input
 
-_TILE_BYTES = 192 << 10
+TILE_BYTES = 192 << 10
 """A tile's inputs and outputs together should stay in a core's second-level cache."""
 
 
@@ -72,6 +72,7 @@ class Tiling:
         *,
         min_tiles: int,
         min_steps: int = 1,
+        max_bytes: int = TILE_BYTES,
     ) -> "Tiling":
         """Returns the largest tiles that fit the cache, if there are ``min_tiles`` of them.
 
@@ -84,7 +85,7 @@ class Tiling:
             size = math.prod(tiling.input_shape) * input_bytes
             size += tiling.steps * phases * output_bytes
             smaller = tiling._shrink()
-            is_fine = size <= _TILE_BYTES and tiling.count >= min_tiles
+            is_fine = size <= max_bytes and tiling.count >= min_tiles
             # The last tiles leave threads idle unless there are many, or an even number.
             is_balanced = tiling.count >= 8 * min_tiles or tiling.count % min(min_tiles, 2) == 0
             if (is_fine and is_balanced) or smaller.steps < min_steps:
@@ -143,7 +144,7 @@ class Tiling:
 def pad_channels(channels: int, itemsize: int) -> int:
     """Adds a cache line where a power of two would map all pixels to a few of the cache's sets."""
     line = 64 // itemsize
-    return channels + line * (channels % (8 * line) == 0)
+    return channels + line * (channels % (4 * line) == 0)
 
 
 class Tap(NamedTuple):

@@ -1,6 +1,6 @@
 """A convolution as a matrix product that reads its windows in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._lowering.codegen.control import loop
@@ -10,9 +10,12 @@ from flax_xla_ops._lowering.kernels.conv.kernel import ConvKernel
 from flax_xla_ops._lowering.kernels.conv.panels import Panel, Panels
 from flax_xla_ops._lowering.kernels.expression import Input
 from flax_xla_ops._lowering.kernels.matmul import Accumulators
+from flax_xla_ops._lowering.codegen.index import Int
+from flax_xla_ops._lowering.kernels.prefetch import Prefetcher
 from flax_xla_ops._lowering.kernels.tiles import Phase, Tiling, WindowList
 
 _CACHED_WEIGHT_BYTES = 64 << 10
+_RUNS_PER_TASK = 2
 _MIN_WINDOWS = 96
 """Weights that do not stay in the cache are read again for each tile, so it must be this large."""
 
@@ -51,31 +54,36 @@ class DirectConv(ConvKernel):
                 for panel in panels.visit(chunk, packers):
                     panels.pack(packed.at(panel.number), weights, panel)
 
-        def compute(phase: Phase, block: Sequence, panel: Panel) -> None:
+        def compute(phase: Phase, block: Sequence[Int], panel: Panel, ahead: Prefetcher) -> None:
             pixels = [windows.get_window(staged, number) for number in block]
-            sums = convolve_block(panels, phase, panel, pixels, packed.at(panel.number * is_shared))
+            right = packed.at(panel.number * is_shared)
+            sums = convolve_block(panels, phase, panel, pixels, right, ahead.advance)
             for row, number in enumerate(block):
                 result = windows.get_result(y, number)
                 for part, total in zip(panel.vectors, sums.get_row(row), strict=True):
                     result[part] = total
 
-        with program.stage(chunks, tiling.count) as (chunk, number):
-            tile = tiling.get(number)
-            tile.stage(staged, x, self.input_channels)
-            if is_cached:  # finishes each pixel in turn, so the output is written in order
-                for phase in tile.phases():
-                    windows.collect(tile, phase, staged, y)
-                    for block in windows.blocks():
-                        for panel in panels.visit(chunk, chunks):
-                            compute(phase, block, panel)
-                return
-            for panel in panels.visit(chunk, chunks):
-                if not is_shared:
-                    panels.pack(packed.at(0), weights, panel)
-                for phase in tile.phases():
-                    windows.collect(tile, phase, staged, y)
-                    for block in windows.blocks():
-                        compute(phase, block, panel)
+        blocks = ceil_div(tiling.steps, panels.rows) * panels.count_per_chunk(chunks)
+        runs = min(tiling.count, _RUNS_PER_TASK * min_tasks)
+        with program.stage(chunks, runs) as (chunk, run):
+            for number in loop(run * tiling.count // runs, (run + 1) * tiling.count // runs):
+                tile = tiling.get(number)
+                tile.stage(staged, x, self.input_channels)
+                ahead = Prefetcher(x, tiling, number, blocks * problem.taps * problem.inputs)
+                if is_cached:  # finishes each pixel in turn, so the output is written in order
+                    for phase in tile.phases():
+                        windows.collect(tile, phase, staged, y)
+                        for block in windows.blocks():
+                            for panel in panels.visit(chunk, chunks):
+                                compute(phase, block, panel, ahead)
+                    continue
+                for panel in panels.visit(chunk, chunks):
+                    if not is_shared:
+                        panels.pack(packed.at(0), weights, panel)
+                    for phase in tile.phases():
+                        windows.collect(tile, phase, staged, y)
+                        for block in windows.blocks():
+                            compute(phase, block, panel, ahead)
 
 
 def count_chunks(panels: Panels, tiles: int, min_tasks: int) -> int:
@@ -89,7 +97,12 @@ def count_chunks(panels: Panels, tiles: int, min_tasks: int) -> int:
 
 
 def convolve_block(
-    panels: Panels, phase: Phase, panel: Panel, windows: Sequence[View], packed: View
+    panels: Panels,
+    phase: Phase,
+    panel: Panel,
+    windows: Sequence[View],
+    packed: View,
+    prefetch: Callable[[], None] = lambda: None,
 ) -> Accumulators:
     """Returns one panel of the outputs of some staged windows."""
     sums = Accumulators(len(windows), len(panel.vectors))
@@ -105,4 +118,5 @@ def convolve_block(
         for channel in loop(0, length):
             right = packed.at(*tap.window, channel)
             panels.multiply(sums, panel, [(pixel, channel) for pixel in pixels], right)
+            prefetch()
     return sums

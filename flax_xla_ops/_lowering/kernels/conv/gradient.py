@@ -15,7 +15,8 @@ from flax_xla_ops._lowering.kernels.conv.panels import Panel, Panels
 from flax_xla_ops._lowering.kernels.expression import Input
 from flax_xla_ops._lowering.kernels.matmul import Accumulators
 from flax_xla_ops._lowering.kernels.partial_sums import MAX_PARTS, PartialSums
-from flax_xla_ops._lowering.kernels.tiles import Polyphase, Tile, Tiling
+from flax_xla_ops._lowering.kernels.prefetch import Prefetcher
+from flax_xla_ops._lowering.kernels.tiles import TILE_BYTES, Polyphase, Tile, Tiling
 
 _MIN_TASKS = 8
 _CHANNELS_PER_CHUNK = 96
@@ -34,6 +35,7 @@ class StagedTile:
         panels: Loops over the task's panels.
         sums: ``[taps * inputs, groups * outputs]``.
         has_sums: Whether an earlier tile has written ``sums``.
+        prefetchers: To advance at each pixel of ``add_tile_directly``.
     """
 
     tile: Tile
@@ -42,6 +44,7 @@ class StagedTile:
     panels: Iterator[Panel]
     sums: View
     has_sums: Bool
+    prefetchers: Sequence[Prefetcher]
 
     def add_to_sums(self, row: Int, columns: Int | Lanes, x: Vector) -> None:
         total = Register(x)
@@ -59,7 +62,10 @@ def plan_gradient_tiles(
         channels = min(channels, 2 * _CHANNELS_PER_CHUNK)
     sizes = (int(copies * itemsize * count) for count in (kernel.input_channels, channels))
     batch = kernel.problem.batch
-    return Tiling.plan(batch, window_dims, *sizes, min_tiles=_MIN_TASKS, min_steps=min_steps)
+    # Each block of rows reads the tile again. Without a halo, a small one costs nothing extra.
+    max_bytes = TILE_BYTES // 3 if kernel.problem.taps == 1 else TILE_BYTES
+    limits = {"min_tiles": _MIN_TASKS, "min_steps": min_steps, "max_bytes": max_bytes}
+    return Tiling.plan(batch, window_dims, *sizes, **limits)
 
 
 def visit_tiles(
@@ -94,6 +100,8 @@ def visit_tiles(
     staged_x = tiling.allocate(program, kernel.input_channels, panels.input_slack)
     staged_g = g_tiling.allocate(program, width)
     origin = [0] * len(tiling.extents)
+    row_blocks = ceil_div(problem.taps * problem.inputs, panels.rows)
+    steps = problem.pixels / tiling.count * row_blocks * panels.count_per_chunk(chunks)
     partial_sums = PartialSums(program, parts, result)
     with program.stage(chunks, parts) as (chunk, part):
         first_channel = minimum(chunk * width, channels - width)
@@ -109,6 +117,7 @@ def visit_tiles(
                 panels.visit(chunk, chunks),
                 partial_sums.get_part(part),
                 parts < tiling.count and number > first,
+                [Prefetcher(a, t, number, steps) for a, t in ((x, tiling), (g, g_tiling))],
             )
     partial_sums.add_up()
 
@@ -176,6 +185,8 @@ def add_tile_directly(
             corner = [o * dim.stride for o, dim in zip(output, dims, strict=True)]
             left = [(start.at(image, *corner), 0) for start in starts]
             panels.multiply(sums, panel, left, g.at(image, *output))
+            for prefetcher in staged.prefetchers:
+                prefetcher.advance()
         for i, row in enumerate(rows):
             for part, total in zip(panel.vectors, sums.get_row(i), strict=True):
                 staged.sums[row, part] = total
