@@ -51,6 +51,12 @@ XLA_OVERCOUNTS_KERNEL_GRADIENT = jax.__version_info__ < (0, 12, 1)
 It does so when the rows are sharded over one mesh axis and replicated over another.
 """
 
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+"""The value of ``jax.jit``'s ``inline`` that puts the body's equations in the caller's jaxpr.
+
+In JAX 0.12, ``True`` lowers the body apart, where a kernel cannot see what makes its operands.
+"""
+
 # JAX: types and transformations
 
 UnboundAxisError = NameError

@@ -241,6 +241,23 @@ def test_traced_function_records_its_output_structure():
     assert compat.unflatten_outputs(traced, [1, 2]) == {"a": 1, "b": [2]}
 
 
+def test_jit_can_inline_while_tracing():
+    inlined = jax.jit(lax.sin, inline=compat.INLINE_WHILE_TRACING)
+    assert last_eqn(inlined, X).primitive is lax.sin_p
+
+
+def test_lowering_context_knows_whether_it_is_for_export():
+    seen = []
+    compat.register_lowering(
+        double := make_double(),
+        lambda ctx, x: seen.append(compat.is_lowering_for_export(ctx)) or [x],
+    )
+    function = jax.jit(double.bind)
+    function.lower(X)
+    jax.export.export(function)(X)
+    assert seen == [False, True]
+
+
 @pytest.mark.parametrize(("manual", "want"), [("", 8), ("d", 4), ("de", 1)])
 def test_lowering_context_counts_partitioned_devices(manual, want):
     seen = []

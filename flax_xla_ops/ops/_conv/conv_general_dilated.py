@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from flax_xla_ops._core import compat
 from flax_xla_ops._core.arguments import (
     Padding,
     PerDim,
@@ -80,7 +81,7 @@ def conv_general_dilated(
     )
 
 
-@partial(jax.jit, static_argnums=range(2, 12), inline=True)
+@partial(jax.jit, static_argnums=range(2, 12), inline=compat.INLINE_WHILE_TRACING)
 def _conv(
     lhs: jax.Array,
     rhs: jax.Array,
