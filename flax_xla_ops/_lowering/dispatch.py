@@ -6,18 +6,20 @@
 - GPUs and TPUs run lax's program, unless ours is needed for the result itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 from jax.extend.core import Primitive
 
 from flax_xla_ops._core import compat
 from flax_xla_ops._core.primitives.override import LoweringOverride
-from flax_xla_ops._core.types import PyTree
+from flax_xla_ops._core.types import Aval, PyTree
 from flax_xla_ops._lowering.codegen.ffi import is_layout_known
 from flax_xla_ops._lowering.codegen.target import get_target
+from flax_xla_ops._lowering.decisions import Decision, Path, decide, get_decision
 from flax_xla_ops._lowering.partitioning import (
     UNPARTITIONED,
     AutoPartitioning,
@@ -29,6 +31,10 @@ from flax_xla_ops._lowering.partitioning import (
 
 KernelImplementation: TypeAlias = Callable[..., PyTree | None]
 """``kernel(*operands, target, **params)``, which returns ``None`` if no kernel takes them."""
+
+_Rule: TypeAlias = Callable[..., Any]
+
+NOT_THE_CPU = "only the CPU is tuned"
 
 
 def register_lowering(
@@ -50,7 +56,7 @@ def register_lowering(
     """
     _register_for_cpu(primitive, portable, parallel_dims, kernel)
     rule = make_lowering_rule(accelerator or portable, parallel_dims, primitive.multiple_results)
-    compat.register_lowering(primitive, rule)
+    _register_for_accelerators(primitive, rule, "stock" if accelerator else "portable")
 
 
 def register_override(
@@ -63,9 +69,17 @@ def register_override(
     """Like ``register_lowering``, but GPUs and TPUs get lax's own primitive."""
     primitive = override.primitive
     _register_for_cpu(primitive, portable, parallel_dims, kernel)
-    compat.register_lowering(
-        primitive, compat.lower_fun(override.bind_stock, primitive.multiple_results)
-    )
+    rule = compat.lower_fun(override.bind_stock, primitive.multiple_results)
+    _register_for_accelerators(primitive, rule, "stock")
+
+
+def _register_for_accelerators(primitive: Primitive, lower: _Rule, path: Path) -> None:
+    def rule(ctx: compat.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        with _start_decision(primitive, ctx) as decision:
+            decision.path, decision.obstacle = path, NOT_THE_CPU
+            return lower(ctx, *operands, **params)
+
+    compat.register_lowering(primitive, rule)
 
 
 def _register_for_cpu(
@@ -76,12 +90,20 @@ def _register_for_cpu(
 ) -> None:
     def rule(ctx: compat.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         is_exported = compat.is_lowering_for_export(ctx)
-        implementation = partial(run_on_cpu, portable, None if is_exported else kernel)
+        implementation = partial(run_on_cpu, portable, kernel, is_exported=is_exported)
         lower = make_lowering_rule(implementation, parallel_dims, primitive.multiple_results)
-        return lower(ctx, *operands, **params)
+        with _start_decision(primitive, ctx):
+            return lower(ctx, *operands, **params)
 
     # A cached rule is lowered in a function of its own, which would hide its operands' producers.
     compat.register_lowering(primitive, rule, platform="cpu", cacheable=kernel is None)
+
+
+def _start_decision(
+    primitive: Primitive, ctx: compat.LoweringRuleContext
+) -> AbstractContextManager[Decision]:
+    operands, results = (cast(Sequence[Aval], avals) for avals in (ctx.avals_in, ctx.avals_out))
+    return decide(primitive.name.removeprefix("tuned_"), operands, results)
 
 
 def run_on_cpu(
@@ -89,11 +111,31 @@ def run_on_cpu(
     kernel: KernelImplementation | None,
     *operands: jax.Array,
     partitioning: AutoPartitioning,
+    is_exported: bool = False,
     **params: Any,
 ) -> PyTree:
     """Calls ``kernel`` if it can run here and takes these operands, and otherwise ``portable``."""
-    if kernel and partitioning == UNPARTITIONED and (target := get_target()) and is_layout_known():
-        result = kernel(*operands, target=target, **params)
-        if result is not None:
-            return result
+    decision = get_decision()
+    if kernel is None:
+        decision.obstacle = "this op has no kernel"
+    elif obstacle := _find_obstacle(partitioning, is_exported):
+        decision.obstacle = obstacle
+    elif (result := kernel(*operands, target=get_target(), **params)) is not None:
+        decision.path = "kernel"
+        return result
+    elif not decision.obstacle:  # the kernel may have given a more exact one
+        decision.obstacle = f"no kernel takes {operands[0].dtype} with these shapes and arguments"
     return portable(*operands, partitioning=partitioning, **params)
+
+
+def _find_obstacle(partitioning: AutoPartitioning, is_exported: bool) -> str | None:
+    """Returns why no kernel can run here, whatever the op."""
+    if is_exported:
+        return "an exported program must run without this library"
+    if partitioning != UNPARTITIONED:
+        return "XLA partitions it, over Auto axes or along a dimension that needs communication"
+    if get_target() is None:
+        return "kernels do not support this CPU or operating system"
+    if not is_layout_known():
+        return "kernels do not support this version of jaxlib"
+    return None

@@ -7,6 +7,7 @@ from flax_xla_ops.ops._conv.conv_general_dilated import conv_general_dilated
 from flax_xla_ops.ops._conv.conv_transpose import conv_transpose
 from flax_xla_ops.ops._conv.explain import ConvExplanation, explain_conv
 from flax_xla_ops.ops._cross_entropy import linear_cross_entropy
+from flax_xla_ops.ops._explain import ExplainedOp, Explanation, explain
 from flax_xla_ops.ops._gather import embed
 from flax_xla_ops.ops._linalg.eigh import eigh
 from flax_xla_ops.ops._linalg.matrix_function import matrix_function
@@ -24,6 +25,8 @@ from flax_xla_ops.ops._while_loop.while_loop import while_loop
 
 __all__ = [
     "ConvExplanation",
+    "ExplainedOp",
+    "Explanation",
     "avg_pool",
     "batch_norm",
     "conv_general_dilated",
@@ -35,6 +38,7 @@ __all__ = [
     "eigh",
     "einsum",
     "embed",
+    "explain",
     "explain_conv",
     "gelu",
     "layer_norm",

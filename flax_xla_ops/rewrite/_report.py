@@ -16,7 +16,8 @@ from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.source_paths import find_library_paths
 from flax_xla_ops._core.tables import align_columns
 from flax_xla_ops._core.types import Shape
-from flax_xla_ops.ops._conv.explain import STOCK_ALGORITHM, explain_eqn
+from flax_xla_ops._lowering.decisions import STOCK_ALGORITHM
+from flax_xla_ops.ops._conv.explain import explain_eqn
 from flax_xla_ops.rewrite._pool_rules import fold_pads_into_window_sums
 from flax_xla_ops.rewrite._rules import (
     ENTERED_PRIMITIVES,

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from flax_xla_ops._core.windows import WindowDims, tap_count
+from flax_xla_ops._lowering.decisions import get_decision
 from flax_xla_ops._lowering.partitioning import AutoPartitioning
 
 
@@ -34,7 +35,7 @@ class Problem:
     direct_only: bool
     """The user asked for the highest precision."""
     groups_are_examples: bool
-    """``vmap`` made the groups, so not even a NaN may pass between them."""
+    """``vmap`` made the groups, so they are independent computations."""
     batch_is_symbolic: bool
     """``batch`` is a guess, because ``jax.export`` has left it open."""
 
@@ -81,7 +82,13 @@ class Method:
 
 
 class Plan(NamedTuple):
-    """A method, and the reason for it that ``explain_conv`` prints."""
+    """A method, and the reason for it that ``explain`` prints."""
 
     method: Method
     reason: str
+
+    def run(self, x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
+        """Solves ``problem``, and records this plan as the choice for the op being lowered."""
+        decision = get_decision()
+        decision.algorithm, decision.reason = self.method.name, self.reason
+        return self.method(x, other, problem)

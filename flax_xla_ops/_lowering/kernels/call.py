@@ -17,7 +17,15 @@ from flax_xla_ops._lowering.codegen.compiler import register_program
 from flax_xla_ops._lowering.codegen.program import Program
 from flax_xla_ops._lowering.codegen.target import Target, get_target
 from flax_xla_ops._lowering.codegen.view import Buffer, View, row_major_strides
-from flax_xla_ops._lowering.kernels.expression import Expression, Input, find_leaves, map_leaves
+from flax_xla_ops._lowering.decisions import get_decision, is_recording
+from flax_xla_ops._lowering.kernels.expression import (
+    Expression,
+    Input,
+    Operation,
+    find_leaves,
+    map_leaves,
+    walk,
+)
 from flax_xla_ops._lowering.kernels.fusion import Fuser
 
 
@@ -45,6 +53,7 @@ class Kernel(ABC):
         """Adds its stages to ``program``."""
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        get_decision().kernels.append(self.name)
         return _kernel_p.bind(*operands, kernel=self)
 
 
@@ -76,6 +85,12 @@ def _compile(kernel: Kernel, operands: tuple[Expression, ...], target: Target) -
     return register_program(kernel.name, program, inputs), program.scratch_bytes
 
 
+def _name_operations(operands: Sequence[Expression]) -> list[str]:
+    nodes = dict.fromkeys(node for operand in operands for node in walk(operand))
+    names = (node.name for node in nodes if isinstance(node, Operation))
+    return ["compare" if name.isupper() else name for name in names]
+
+
 def _lower(ctx: compat.LoweringRuleContext, *operands: Any, kernel: Kernel) -> Sequence[Any]:
     fuser = Fuser(ctx.module_context.module, kernel.dtype)
     expressions = list(map(fuser.read, operands))
@@ -84,7 +99,11 @@ def _lower(ctx: compat.LoweringRuleContext, *operands: Any, kernel: Kernel) -> S
     numbered = tuple(
         map_leaves(lambda leaf: replace(leaf, source=numbers[leaf.source]), x) for x in expressions
     )
-    name, scratch_bytes = _compile(kernel, numbered, get_target())
+    if is_recording():  # the program will never run, so it needs no machine code
+        get_decision().fused += _name_operations(numbered)
+        name, scratch_bytes = kernel.name, 0
+    else:
+        name, scratch_bytes = _compile(kernel, numbered, get_target())
     ctx = ctx.replace(
         avals_in=[Aval(tuple(source.type.shape), leaf.dtype) for source, leaf in leaves.items()],
         avals_out=[*ctx.avals_out, Aval((scratch_bytes,), np.dtype("uint8"))],

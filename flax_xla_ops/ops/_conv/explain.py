@@ -1,4 +1,4 @@
-"""``explain_conv``, which reports the planner's choices without running a convolution."""
+"""``explain_conv``, which reports the planners' choices without running a convolution."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,15 +14,13 @@ from flax_xla_ops._core.jaxprs import get_avals
 from flax_xla_ops._core.meshes import resolve_mesh
 from flax_xla_ops._core.specs import count_shards
 from flax_xla_ops._core.types import AnyMesh
-from flax_xla_ops._lowering.conv.problem import Problem
+from flax_xla_ops._lowering.decisions import STOCK_ALGORITHM, decide
+from flax_xla_ops._lowering.dispatch import NOT_THE_CPU, run_on_cpu
+from flax_xla_ops._lowering.kernels.conv.convolve import convolve_with_kernel
 from flax_xla_ops._lowering.partitioning import adapt_to_mesh, strip_vma
 from flax_xla_ops._lowering.portable.conv.convolve import convolve
-from flax_xla_ops._lowering.portable.conv.planner import Plan, plan_conv
 from flax_xla_ops.ops._conv.conv_general_dilated import conv_general_dilated
 from flax_xla_ops.ops._conv.primitive import CONV, conv_parallel_dims
-
-STOCK_ALGORITHM = "lax, unchanged"
-"""The ``algorithm`` of a convolution that is lowered as lax would lower it."""
 
 ArrayOrShape: TypeAlias = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
@@ -111,26 +109,24 @@ def explain_conv(
 
 
 def explain_eqn(eqn: JaxprEqn, mesh: AnyMesh) -> Choice:
-    """Returns the algorithm that one equation of the convolution primitive is lowered to."""
+    """Returns the algorithm that one equation of the convolution primitive is lowered to.
+
+    An equation from inside ``shard_map`` cannot be lowered alone, so this only traces what its
+    lowering would, which is where every choice is made.
+    """
     if jax.default_backend() != "cpu":
-        return Choice(STOCK_ALGORITHM, "only the CPU is tuned")
-    choices = [Choice(STOCK_ALGORITHM, "the type or the shape has no tuned algorithm")]
-
-    def plan_and_record(problem: Problem) -> Plan:
-        chosen = plan_conv(problem)
-        choices.append(Choice(chosen.method.name, chosen.reason))
-        return chosen
-
+        return Choice(STOCK_ALGORITHM, NOT_THE_CPU)
     avals = get_avals([*eqn.invars, *eqn.outvars])
     devices = max(mesh.size, 1) // count_shards(mesh, mesh.manual_axes)
     run = adapt_to_mesh(
-        partial(convolve, planner=plan_and_record, **eqn.params),
+        partial(run_on_cpu, convolve, convolve_with_kernel, **eqn.params),
         avals,
         conv_parallel_dims(**eqn.params),
         devices,
     )
-    jax.make_jaxpr(run)(*map(strip_vma, avals[:-1]))
-    return choices[-1]
+    with decide(eqn.primitive.name, avals[:-1], avals[-1:]) as decision:
+        jax.make_jaxpr(run)(*map(strip_vma, avals[:-1]))
+    return Choice(decision.describe_algorithm(), decision.describe_reason())
 
 
 def _find_conv_eqns(jaxpr: Jaxpr) -> list[JaxprEqn]:
