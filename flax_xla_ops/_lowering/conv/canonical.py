@@ -22,7 +22,7 @@ from flax_xla_ops._core.windows import WindowDim
 from flax_xla_ops._lowering.conv.problem import Problem
 from flax_xla_ops._lowering.partitioning import AutoPartitioning
 
-# What the planner assumes when a batch size is symbolic.
+# Stands for a symbolic batch size. Portable methods read the real one from their operands.
 _TYPICAL_BATCH = 16
 
 
@@ -80,7 +80,6 @@ class LaxConv:
             partitioning,
             direct_only=lax.Precision.HIGHEST in np.ravel(self.precision),
             groups_are_examples=mapped,
-            batch_is_symbolic=not is_static(examples),
         )
 
     def convert_operands(

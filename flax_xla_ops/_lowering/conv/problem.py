@@ -36,8 +36,6 @@ class Problem:
     """The user asked for the highest precision."""
     groups_are_examples: bool
     """``vmap`` made the groups, so they are independent computations."""
-    batch_is_symbolic: bool
-    """``batch`` is a guess, because ``jax.export`` has left it open."""
 
     @property
     def on_a_mesh(self) -> bool:

@@ -50,17 +50,6 @@ def recompute_after(x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.
     return lax.select(never, lax.full_like(x, 0), x), cotangent
 
 
-def schedule_after(x: jax.Array, dependency: jax.Array) -> jax.Array:
-    """Returns ``x``, but makes it wait until ``dependency`` can be computed. For one device only.
-
-    Otherwise whatever needs no activation, such as a transformed kernel or a loop's initial
-    value, is computed when the step starts, and takes up memory until it is read.
-    """
-    first = lax.slice(dependency, [0] * dependency.ndim, [1] * dependency.ndim).reshape(())
-    never = fusion_barrier(lax.ne(first, first) & lax.eq(first, first))
-    return lax.select(never, lax.full_like(x, 1), x)
-
-
 def prevent_cse(x: jax.Array, reader: int) -> jax.Array:
     """Returns ``x``, but blocks common-subexpression elimination between different ``reader``s.
 

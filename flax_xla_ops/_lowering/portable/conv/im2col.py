@@ -41,20 +41,10 @@ def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> ja
     tiling = HaloTiling.plan(problem.window_dims, problem.partitioning)
     grouped = int(problem.groups > 1)
     g = _move_groups_first(tiling.tile_output(g), problem)
-    end = g.ndim - 1
-    if not problem.on_a_mesh:  # XLA would transpose both operands to merge these itself
-        g = lax.collapse(g, grouped, end)
-    # A pointwise x needs no copy, but one as wide as g costs more to save than to recompute.
-    if problem.taps > 1 or problem.on_a_mesh or problem.inputs >= problem.outputs:
-        x, g = recompute_after(tiling.all_gather(x), g)
+    x, g = recompute_after(tiling.all_gather(x), g)
     windows = _extract_windows(_tile_input(x, tiling, problem), tiling.window_dims)
-    if not problem.on_a_mesh:
-        windows = lax.collapse(lax.collapse(windows, end), grouped, end)
     pixels = range(grouped, g.ndim - 1)
-    if grouped or problem.on_a_mesh or problem.taps * problem.inputs <= problem.outputs:
-        gradient = _dot(windows, g, pixels, pixels, problem)
-    else:  # XLA transposes the first operand as it goes, so that should be the smaller
-        gradient = lax.optimization_barrier(_dot(g, windows, pixels, pixels, problem)).T
+    gradient = _dot(windows, g, pixels, pixels, problem)
     return gradient.reshape(*problem.window, problem.inputs, -1)
 
 

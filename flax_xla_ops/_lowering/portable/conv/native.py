@@ -10,29 +10,17 @@ from jax import lax
 
 from flax_xla_ops._core.windows import WindowDims, channels_last
 from flax_xla_ops._lowering.conv.problem import Method, Problem
-from flax_xla_ops._lowering.portable.fusion import materialize, schedule_after
+from flax_xla_ops._lowering.portable.fusion import materialize
 from flax_xla_ops._lowering.portable.windows.halo_tiling import pad_or_crop
-from flax_xla_ops._lowering.portable.windows.phases import Phases, interleave_phases, map_phases
 
 
 def _compute_output(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
     return _convolve(x, w, problem.window_dims, problem)
 
 
-def _compute_output_by_phase(x: jax.Array, w: jax.Array, problem: Problem) -> jax.Array:
-    def apply(subkernel: jax.Array, window_dims: WindowDims, phases: Phases) -> jax.Array:
-        rank = len(window_dims)
-        wide = lax.collapse(jnp.moveaxis(subkernel, -2, rank), rank + 1)
-        y = _convolve(x, wide, window_dims, problem)
-        return interleave_phases(y.reshape(*y.shape[:-1], *phases, problem.outputs), phases)
-
-    return map_phases(apply, w, problem.window_dims, problem.pixel_type(x.shape[:1]))
-
-
 def _compute_kernel_gradient(x: jax.Array, g: jax.Array, problem: Problem) -> jax.Array:
     """Slides the cotangent over the input, with examples and channels swapped."""
     window_dims = tuple(window_dim.swap_outputs_and_taps() for window_dim in problem.window_dims)
-    x = x if problem.on_a_mesh else schedule_after(x, g)
     gradient = _convolve(x.swapaxes(0, -1), jnp.moveaxis(g, 0, -2), window_dims, problem)
     return jnp.moveaxis(gradient, 0, -2)
 
@@ -65,6 +53,3 @@ def _convolve(x: jax.Array, w: jax.Array, window_dims: WindowDims, problem: Prob
 
 
 NATIVE = Method("XLA's convolution", _compute_output, _compute_kernel_gradient)
-NATIVE_BY_PHASE = Method(
-    "XLA's convolution, phase by phase", _compute_output_by_phase, _compute_kernel_gradient
-)

@@ -40,9 +40,7 @@ class HaloTiling:
     gathered_dims: tuple[int, ...]
 
     @classmethod
-    def plan(
-        cls, window_dims: WindowDims, partitioning: AutoPartitioning = UNPARTITIONED
-    ) -> "HaloTiling":
+    def plan(cls, window_dims: WindowDims, partitioning: AutoPartitioning) -> "HaloTiling":
         """Chooses the bands for this geometry and mesh."""
         # Splitting the last dimension too would shorten the rows that are vectorised along.
         num_splittable = max(1, len(window_dims) - 1)

@@ -23,14 +23,9 @@ def read_tap(x: jax.Array, index: Index, window_dims: WindowDims) -> jax.Array:
 
 def tap_slices(index: Index, window_dims: WindowDims) -> list[Slice]:
     """Returns the slice that tap ``index`` reads along each spatial dimension."""
-    return offset_slices(tap_offsets(index, window_dims), window_dims)
-
-
-def offset_slices(offsets: Sequence[Index], window_dims: WindowDims) -> list[Slice]:
-    """Returns the slices that the tap at ``offsets`` within the window reads."""
     return [
         (offset * dim.dilation - dim.low, dim.out, dim.stride)
-        for offset, dim in zip(offsets, window_dims, strict=True)
+        for offset, dim in zip(tap_offsets(index, window_dims), window_dims, strict=True)
     ]
 
 
@@ -51,13 +46,13 @@ def strided_slice(x: jax.Array, dims: Sequence[int], slices: Sequence[Slice]) ->
 def extract_patches(x: jax.Array, window_dims: WindowDims) -> jax.Array:
     """Copies out every window, as ``[*batch, *out, *window, channels]``."""
     first = spatial_dims(x, window_dims).start
-    start, output_steps, tap_steps = flat_steps(window_dims)
+    start, output_steps, tap_steps = _flat_steps(window_dims)
     sizes = [*(dim.out for dim in window_dims), *(dim.window for dim in window_dims)]
     flat = lax.collapse(x, first, first + len(window_dims))
-    return materialize(as_strided(flat, first, start, sizes, [*output_steps, *tap_steps]))
+    return materialize(_as_strided(flat, first, start, sizes, [*output_steps, *tap_steps]))
 
 
-def flat_steps(window_dims: WindowDims) -> tuple[int, list[int], list[int]]:
+def _flat_steps(window_dims: WindowDims) -> tuple[int, list[int], list[int]]:
     """Describes the windows over an input whose spatial dimensions are flattened into one.
 
     Returns:
@@ -73,7 +68,7 @@ def flat_steps(window_dims: WindowDims) -> tuple[int, list[int], list[int]]:
     )
 
 
-def as_strided(
+def _as_strided(
     x: jax.Array, dim: int, start: int, sizes: Sequence[int], steps: Sequence[int]
 ) -> jax.Array:
     """Replaces ``dim`` by overlapping views of these ``sizes``, like NumPy's ``as_strided``.
