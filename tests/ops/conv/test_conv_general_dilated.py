@@ -12,13 +12,13 @@ from jax import lax
 
 from flax_xla_ops import ops
 from tests.helpers import assert_close, mesh_of, normal, with_gradients
-from tests.ops.conv.cases import ALGORITHMS, NHWC, layer, run_conv
+from tests.ops.conv.cases import ALGORITHMS, NHWC, PATHS, compile_on, layer, run_conv
 from tests.ops.conv.reference import conv_and_gradients
 
 pytestmark = pytest.mark.optimised
 
 
-# (groups, inputs, outputs) that lead to each of the planner's rules.
+# (groups, inputs, outputs) that lead to each of the planners' rules.
 CHANNELS = [
     (1, 3, 5),
     (8, 1, 1),
@@ -66,14 +66,15 @@ def reference_conv(operands, geometry):
 @settings(max_examples=3 * settings().max_examples)
 @given(convolutions(ranks=(2, 1, 2, 3, 0)))
 def test_values_and_gradients_match_lax(case):
-    assert_close(
-        run_conv(ops.conv_general_dilated, *case), run_conv(lax.conv_general_dilated, *case)
-    )
+    want = run_conv(lax.conv_general_dilated, *case)
+    for path in PATHS:
+        assert_close(run_conv(ops.conv_general_dilated, *case, path), want)
 
 
+@pytest.mark.parametrize("path", PATHS)
 @given(convolutions(ranks=(1, 2)))
-def test_values_and_gradients_match_the_definition(case):
-    assert_close(run_conv(ops.conv_general_dilated, *case), reference_conv(*case))
+def test_values_and_gradients_match_the_definition(path, case):
+    assert_close(run_conv(ops.conv_general_dilated, *case, path), reference_conv(*case))
 
 
 @pytest.mark.slow
@@ -99,16 +100,17 @@ def test_any_sharding_gives_the_one_device_result(case, sizes, data):
         assert_close(run_conv(ops.conv_general_dilated, operands, geometry), want)
 
 
-@pytest.mark.slow(except_for=["None-1"])
+@pytest.mark.slow(except_for=["None-1-kernel", "None-1-portable"])
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("preferred", [None, "float32"])
-def test_low_precision_kernel_gradient_is_summed_in_float32(groups, preferred):
+def test_low_precision_kernel_gradient_is_summed_in_float32(path, groups, preferred):
     def total(w):
         x = jnp.ones((4, 16, 16, 8), "bfloat16")
         options = {"feature_group_count": groups, "preferred_element_type": preferred}
         return ops.conv_general_dilated(x, w, (1, 1), "SAME", None, None, NHWC, **options).sum()
 
-    gradient = jax.grad(total)(jnp.ones((3, 3, 8 // groups, 8), "bfloat16"))
+    gradient = compile_on(path, jax.grad(total))(jnp.ones((3, 3, 8 // groups, 8), "bfloat16"))
     assert gradient.dtype == "bfloat16"
     np.testing.assert_array_equal(gradient[1, 1].astype("float32"), 1024)
 
@@ -116,7 +118,7 @@ def test_low_precision_kernel_gradient_is_summed_in_float32(groups, preferred):
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("name", ["depthwise", "winograd", "transposed"])
 def test_other_platforms_get_the_convolutions_of_lax(platform, name):
-    operands, geometry = ALGORITHMS[name][1]
+    operands, geometry = ALGORITHMS[name].layer
 
     def convolutions(module):
         step = jax.jit(with_gradients(lambda *a: module.conv_general_dilated(*a, *geometry)))
@@ -129,10 +131,28 @@ def test_other_platforms_get_the_convolutions_of_lax(platform, name):
 
 
 def test_export_with_symbolic_image_size():
-    (x, w), geometry = ALGORITHMS["depthwise"][1]
+    (x, w), geometry = ALGORITHMS["depthwise"].layer
     conv = jax.jit(lambda x, w: ops.conv_general_dilated(x, w, *geometry))
     specs = jax.export.symbolic_args_specs((x, w), ("b, h, h, _", None))
     assert_close(jax.export.export(conv)(*specs).call(x, w), conv(x, w))
+
+
+@pytest.mark.slow(except_for=["narrow groups"])
+@pytest.mark.parametrize(
+    "name", ["depthwise", "narrow groups", "long groups", "pointwise", "dense"]
+)
+def test_export_with_symbolic_batch(name):
+    operands, geometry = ALGORITHMS[name].layer
+
+    def make_step(module):
+        def loss(x, w):
+            return (module.conv_general_dilated(x, w, *geometry) ** 2).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))
+
+    specs = jax.export.symbolic_args_specs(operands, ("b, ...", None))
+    exported = jax.export.export(make_step(ops))(*specs)
+    assert_close(exported.call(*operands), make_step(lax)(*operands))
 
 
 def test_empty_batch():

@@ -10,7 +10,7 @@ from jax import lax
 
 from flax_xla_ops import ops
 from tests.helpers import assert_close, normal
-from tests.ops.conv.cases import run_conv
+from tests.ops.conv.cases import PATHS, run_conv
 
 pytestmark = pytest.mark.optimised
 
@@ -48,7 +48,6 @@ def test_conv_transpose_matches_lax(data):
     padding = data.draw(st.sampled_from(["SAME", "VALID", pairs]))
     geometry = (each(1, 4), padding, each(1, 2), None, flipped, None, None, consistent)
     assume(jax.eval_shape(lambda *a: lax.conv_transpose(*a, *geometry), x, w).size)
-    assert_close(
-        run_conv(ops.conv_transpose, (x, w), geometry),
-        run_conv(lax.conv_transpose, (x, w), geometry),
-    )
+    want = run_conv(lax.conv_transpose, (x, w), geometry)
+    for path in PATHS:
+        assert_close(run_conv(ops.conv_transpose, (x, w), geometry, path), want)

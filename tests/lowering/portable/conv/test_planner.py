@@ -1,134 +1,93 @@
-"""Each algorithm that the planner chooses: its accuracy, dtypes and compiled code."""
+"""What each of the portable planner's rules does to the compiled program."""
 
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import P, lax
 
 from flax_xla_ops import ops
-from tests.helpers import assert_close, normal, with_gradients
-from tests.ops.conv.cases import ALGORITHMS, NHWC, layer, run_conv
-
-pytestmark = pytest.mark.optimised
-
-
-@pytest.mark.slow(
-    except_for=["depthwise", "narrow groups", "pointwise", "winograd", "transposed", "dense"]
+from tests.helpers import assert_close, compiled, mesh_of, normal, traffic, with_gradients
+from tests.lowering.portable.conv.helpers import (
+    compile_output,
+    compile_portable,
+    compile_step,
+    conv_with,
+    count_temporary_bytes,
+    find_instructions,
 )
-@pytest.mark.parametrize(("algorithm", "case"), ALGORITHMS.values(), ids=ALGORITHMS)
-def test_each_algorithm_is_within_rounding_of_float64(algorithm, case):
-    operands, geometry = case
-    assert algorithm in ops.explain_conv(*operands, *geometry).output.algorithm
-    with jax.enable_x64(True):
-        upcast = [array.astype("float64") for array in operands]
-        exact = run_conv(lax.conv_general_dilated, upcast, geometry)
-        assert_close(run_conv(ops.conv_general_dilated, upcast, geometry), exact, 1e-12)
-        exact = jax.tree.map(lambda array: np.asarray(array, "float32"), exact)
-    assert_close(run_conv(ops.conv_general_dilated, operands, geometry), exact)
-
-
-def test_highest_precision_is_exact_on_small_integers():
-    (x, w), geometry = ALGORITHMS["winograd"][1]
-    x, w = x.round(), w.round()
-    assert "Winograd" not in str(ops.explain_conv(x, w, *geometry, precision="highest"))
-    got = ops.conv_general_dilated(x, w, *geometry, precision="highest")
-    np.testing.assert_array_equal(got, lax.conv_general_dilated(x, w, *geometry))
-
-
-@pytest.mark.slow(except_for=["bfloat16-None-depthwise"])
-@pytest.mark.parametrize("name", ["depthwise", "narrow groups", "pointwise", "3-D", "dense"])
-@pytest.mark.parametrize(
-    ("dtype", "preferred"),
-    [
-        ("bfloat16", None),
-        ("float16", "float32"),
-        ("float8_e4m3fn", "float32"),
-        ("complex64", None),
-        ("int8", None),
-        ("int8", "int32"),
-        ("uint8", "float32"),
-        ("bool", None),
-    ],
-)
-def test_dtypes(name, dtype, preferred):
-    operands, geometry = ALGORITHMS[name][1]
-    operands = [(array * 2).round().astype("int32").astype(jnp.dtype(dtype)) for array in operands]
-    if dtype == "complex64":
-        operands = [array + 1j * array[::-1] for array in operands]
-    # Sums of small integers are exact, so this also shows that low-precision floats sum in float32.
-    upcast = [a.astype("complex64" if dtype == "complex64" else "float32") for a in operands]
-    want = lax.conv_general_dilated(*upcast, *geometry)
-    if dtype == "int8":
-        want = want.astype("int32")
-    got = ops.conv_general_dilated(*operands, *geometry, preferred_element_type=preferred)
-    np.testing.assert_array_equal(got, want.astype(preferred or dtype), strict=True)
-
-
-@pytest.mark.slow(except_for=["depthwise"])
-@pytest.mark.parametrize("name", ["depthwise", "narrow groups", "pointwise", "small map", "dense"])
-def test_integer_kernel_gradients_accumulate_in_the_preferred_type(name):
-    """Swapping examples and channels makes the planner see a kernel gradient."""
-    (x, w), (strides, padding, _, _, _, groups) = ALGORITHMS[name][1]
-    g = lax.conv_general_dilated(x, w, strides, padding, None, None, NHWC, groups)
-    x, g = ((array * 30).astype("int8") for array in (x, g))
-    swapped = ((1, 1), padding, None, strides, ("CHWN", "IHWO", "HWNC"), 1, groups, None)
-    want = lax.conv_general_dilated(x.astype("int32"), g.astype("int32"), *swapped)
-    np.testing.assert_array_equal(ops.conv_general_dilated(x, g, *swapped, "int32"), want)
-
-
-@pytest.mark.parametrize("name", ["depthwise", "narrow groups", "winograd", "transposed"])
-def test_an_infinite_input_shows_and_stays_in_its_example(name):
-    (x, w), geometry = ALGORITHMS[name][1]
-    x = x.copy()
-    x[0, 3, 3, 1] = np.inf
-    got, want = (np.isfinite(m.conv_general_dilated(x, w, *geometry)) for m in (ops, lax))
-    assert not got[~want].any()
-    assert got[1:].all()
-
-
-@pytest.mark.slow(except_for=["3-1"])
-@pytest.mark.parametrize("groups", [1, 2])
-@pytest.mark.parametrize("window", [3, 1])  # only the latter's groups could be merged
-def test_nan_stays_in_its_member_of_an_ensemble(window, groups):
-    xs, ws = normal(4, 2, 6, 6, 8), normal(4, window, window, 8 // groups, 8)
-    xs[1] = np.nan
-    geometry = ((1, 1), "SAME", None, None, NHWC, groups)
-    ensemble = jax.vmap(lambda x, w: ops.conv_general_dilated(x, w, *geometry))
-    y, (dx, dw) = with_gradients(lambda *a: ensemble(*a) ** 2)(xs, ws)
-    for result in y, dx, dw:
-        assert [bool(np.isfinite(member).all()) for member in result] == [True, False, True, True]
-
-
-def compiled_convolutions(function, *args):
-    text = jax.jit(function).lower(*args).compile().as_text()
-    return [line for line in text.splitlines() if " convolution(" in line]
+from tests.ops.conv.cases import ALGORITHMS, layer
 
 
 @pytest.mark.slow(except_for=["(0, None)"])
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)], ids=str)
-def test_depthwise_stays_tuned_under_vmap(in_axes):
-    operands, geometry = ALGORITHMS["depthwise"][1]
+def test_depthwise_is_elementwise_even_under_vmap(in_axes):
+    operands, geometry = ALGORITHMS["depthwise"].layer
     operands = [
         x if axis is None else np.stack([x, x]) for x, axis in zip(operands, in_axes, strict=True)
     ]
-    mapped = jax.vmap(with_gradients(lambda *a: ops.conv_general_dilated(*a, *geometry)), in_axes)
-    assert not compiled_convolutions(mapped, *operands)
+    program = compile_portable(jax.vmap(with_gradients(conv_with(geometry)), in_axes), *operands)
+    assert not find_instructions(program, "convolution") + find_instructions(program, "dot")
 
 
-def test_channels_first_reaches_the_fast_layout_inside_a_loop():
-    def looped(x, w):
-        return lax.fori_loop(0, 3, lambda _, x: ops.conv_general_dilated(x, w, (1,), "SAME"), x)
-
-    lines = compiled_convolutions(with_gradients(looped), normal(1, 32, 256), normal(32, 32, 3))
-    assert lines
-    assert all(re.search(r"dim_labels=b01?f_01?io->b01?f", line) for line in lines)
+@pytest.mark.parametrize("name", ["pointwise", "ragged blocks", "transposed 3-D"])
+def test_matrix_products_replace_the_convolution(name):
+    program = compile_output(ALGORITHMS[name].layer)
+    assert find_instructions(program, "dot")
+    assert not find_instructions(program, "convolution")
 
 
-def test_memory_does_not_grow_with_the_stride():
-    operands, geometry = layer((4, 8, 8, 4), (3, 3), 4, stride=4000, groups=4)
-    step = jax.jit(with_gradients(lambda *a: ops.conv_general_dilated(*a, *geometry)))
-    assert step.lower(*operands).compile().memory_analysis().temp_size_in_bytes < 50_000
-    assert_close(step(*operands), run_conv(lax.conv_general_dilated, operands, geometry))
+def test_a_dense_convolution_is_left_to_xla():
+    assert len(find_instructions(compile_step(ALGORITHMS["dense"].layer), "convolution")) == 3
+
+
+def test_long_windows_are_not_copied_out():
+    case = (x, _), _ = layer((2, 2000, 32), (67,), 32, groups=2)
+    assert count_temporary_bytes(compile_output(case)) < 8 * x.nbytes
+
+
+@pytest.mark.parametrize("name", ["narrow groups", "pointwise groups"])
+def test_narrow_groups_are_merged_to_fill_a_vector(name):
+    dots = find_instructions(compile_output(ALGORITHMS[name].layer), "dot")
+    assert any(re.search(r"= f32\[2,[\d,]*16\]", line) for line in dots)
+
+
+@pytest.mark.slow(except_for=["16-P('d',)"])
+@pytest.mark.parametrize("spec", [P("d"), P(None, "d"), P(None, None, None, "d")], ids=str)
+@pytest.mark.parametrize("groups", [16, 6])
+def test_a_nan_stays_in_its_group_on_a_mesh(groups, spec):
+    (x, w), geometry = layer((4, 8, 8, 4 * groups), (3, 3), 4 * groups, groups=groups)
+    x[0, 2, 2, 4], x[3, 4, 4, 17] = np.nan, np.inf
+    step = jax.jit(with_gradients(lambda *a: conv_with(geometry)(*a) ** 2))
+    with mesh_of():
+        assert "merged" in ops.explain_conv(x, w, *geometry).output.algorithm
+        y, gradients = step(jax.device_put(x, spec), w)
+    assert_close(y, lax.conv_general_dilated(x, w, *geometry) ** 2)
+    for gradient in gradients:  # lax's own kernel gradient spreads them to every group
+        assert set(np.nonzero(~np.isfinite(gradient))[-1] // 4) == {1, 4}
+
+
+def test_manual_shards_do_not_branch_around_collectives():
+    (x, w), geometry = ALGORITHMS["narrow groups"].layer
+    conv = jax.shard_map(
+        conv_with(geometry), in_specs=(P("d"), P()), out_specs=P("d"), axis_names={"d"}
+    )
+    with mesh_of(d=2, e=2):
+        program = compiled(conv, jax.device_put(x, P("d", "e")), w)
+    assert not find_instructions(program, "conditional")
+
+
+def test_the_members_of_an_ensemble_exchange_nothing():
+    _, geometry = layer((2, 6, 6, 4), (3, 3), 4)
+    with mesh_of(d=2):
+        xs, ws = jax.device_put((normal(8, 2, 6, 6, 4), normal(8, 3, 3, 4, 4)), P("d"))
+        assert not traffic(jax.vmap(conv_with(geometry)), xs, ws)
+
+
+def test_groups_that_straddle_devices_are_gathered_up_front():
+    (x, w), geometry = layer((2, 8, 8, 96), (3, 3), 96, groups=6)
+    with mesh_of():
+        x, w = jax.device_put((x, w), P(None, None, None, "d"))
+        sent = traffic(with_gradients(conv_with(geometry)), x, w)
+    assert sum(sent.values()) <= 2 * (x.nbytes + w.nbytes)
