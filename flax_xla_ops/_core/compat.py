@@ -97,6 +97,11 @@ def is_lowering_for_export(ctx: LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
+def get_lowering_platforms(ctx: LoweringRuleContext) -> tuple[str, ...]:
+    """Returns the platforms that a rule is lowering for, which its context or its module holds."""
+    return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
 def count_partitioned_devices(ctx: LoweringRuleContext) -> int:
     """Returns the number of devices along the axes that no ``shard_map`` has made manual.
 

@@ -54,9 +54,10 @@ def register_lowering(
         kernel: Replaces ``portable`` wherever a generated kernel can run.
         accelerator: Replaces ``portable`` on GPUs and TPUs.
     """
-    _register_for_cpu(primitive, portable, parallel_dims, kernel)
-    rule = make_lowering_rule(accelerator or portable, parallel_dims, primitive.multiple_results)
-    _register_for_accelerators(primitive, rule, "stock" if accelerator else "portable")
+    on_cpu = _make_cpu_rule(primitive, portable, parallel_dims, kernel)
+    lower = make_lowering_rule(accelerator or portable, parallel_dims, primitive.multiple_results)
+    elsewhere = _make_accelerator_rule(primitive, lower, "stock" if accelerator else "portable")
+    (_register_fusing_rules if kernel else _register_rules)(primitive, on_cpu, elsewhere)
 
 
 def register_override(
@@ -68,26 +69,51 @@ def register_override(
 ) -> None:
     """Like ``register_lowering``, but GPUs and TPUs get lax's own primitive."""
     primitive = override.primitive
-    _register_for_cpu(primitive, portable, parallel_dims, kernel)
-    rule = compat.lower_fun(override.bind_stock, primitive.multiple_results)
-    _register_for_accelerators(primitive, rule, "stock")
+    on_cpu = _make_cpu_rule(primitive, portable, parallel_dims, kernel)
+    lower = compat.lower_fun(override.bind_stock, primitive.multiple_results)
+    elsewhere = _make_accelerator_rule(primitive, lower, "stock")
+    (_register_fusing_rules if kernel else _register_rules)(primitive, on_cpu, elsewhere)
 
 
-def _register_for_accelerators(primitive: Primitive, lower: _Rule, path: Path) -> None:
+def _register_rules(primitive: Primitive, on_cpu: _Rule, elsewhere: _Rule) -> None:
+    compat.register_lowering(primitive, on_cpu, platform="cpu")
+    compat.register_lowering(primitive, elsewhere)
+
+
+def _register_fusing_rules(primitive: Primitive, on_cpu: _Rule, elsewhere: _Rule) -> None:
+    """Lowers in place on the CPU, because a cached rule cannot see its operands' producers.
+
+    JAX fails on an uncached primitive that has several rules when it exports for several
+    platforms. So this one has a single rule, and leaves all but the CPU alone to a cached copy.
+    """
+    cached = Primitive(primitive.name)
+    cached.multiple_results = primitive.multiple_results
+    cached.def_effectful_abstract_eval(primitive.abstract_eval)
+    _register_rules(cached, on_cpu, elsewhere)
+    lower_cached = compat.lower_fun(cached.bind, primitive.multiple_results)
+
+    def rule(ctx: compat.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        lower = on_cpu if compat.get_lowering_platforms(ctx) == ("cpu",) else lower_cached
+        return lower(ctx, *operands, **params)
+
+    compat.register_lowering(primitive, rule, cacheable=False)
+
+
+def _make_accelerator_rule(primitive: Primitive, lower: _Rule, path: Path) -> _Rule:
     def rule(ctx: compat.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         with _start_decision(primitive, ctx) as decision:
             decision.path, decision.obstacle = path, NOT_THE_CPU
             return lower(ctx, *operands, **params)
 
-    compat.register_lowering(primitive, rule)
+    return rule
 
 
-def _register_for_cpu(
+def _make_cpu_rule(
     primitive: Primitive,
     portable: Implementation,
     parallel_dims: ParallelDims,
     kernel: KernelImplementation | None,
-) -> None:
+) -> _Rule:
     def rule(ctx: compat.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         is_exported = compat.is_lowering_for_export(ctx)
         implementation = partial(run_on_cpu, portable, kernel, is_exported=is_exported)
@@ -95,8 +121,7 @@ def _register_for_cpu(
         with _start_decision(primitive, ctx):
             return lower(ctx, *operands, **params)
 
-    # A cached rule is lowered in a function of its own, which would hide its operands' producers.
-    compat.register_lowering(primitive, rule, platform="cpu", cacheable=kernel is None)
+    return rule
 
 
 def _start_decision(

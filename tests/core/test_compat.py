@@ -246,6 +246,18 @@ def test_jit_can_inline_while_tracing():
     assert last_eqn(inlined, X).primitive is lax.sin_p
 
 
+@pytest.mark.parametrize("platforms", [("cpu",), ("cpu", "cuda")], ids=str)
+def test_lowering_context_holds_its_platforms(platforms):
+    seen = []
+    compat.register_lowering(
+        double := make_double(),
+        lambda ctx, x: seen.append(compat.get_lowering_platforms(ctx)) or [x],
+        cacheable=False,
+    )
+    jax.export.export(jax.jit(double.bind), platforms=platforms)(X)
+    assert seen == [platforms]
+
+
 def test_lowering_context_knows_whether_it_is_for_export():
     seen = []
     compat.register_lowering(

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from flax_xla_ops import ops
-from tests.helpers import assert_close, mesh_of, normal, with_gradients
+from tests.helpers import AXIS_TYPES, assert_close, mesh_of, normal, with_gradients
 from tests.ops.conv.cases import ALGORITHMS, NHWC, PATHS, compile_on, layer, run_conv
 from tests.ops.conv.reference import conv_and_gradients
 
@@ -128,6 +128,22 @@ def test_other_platforms_get_the_convolutions_of_lax(platform, name):
 
     assert len(convolutions(lax)) == 3
     assert convolutions(ops) == convolutions(lax)
+
+
+@pytest.mark.parametrize("kind", AXIS_TYPES)
+def test_export_for_several_platforms_inside_shard_map(kind):
+    operands, geometry = layer((4, 8, 8, 8), (3, 3), 8, groups=8)
+    specs = jax.P("d"), jax.P()
+
+    @jax.shard_map(in_specs=specs, out_specs=jax.P("d"))
+    def conv(x, w):
+        return ops.conv_general_dilated(x, w, *geometry)
+
+    want = run_conv(lax.conv_general_dilated, operands, geometry)
+    with mesh_of(kind):
+        placed = jax.device_put(operands, specs)
+        export = jax.export.export(jax.jit(with_gradients(conv)), platforms=["cpu", "cuda"])
+        assert_close(jax.jit(export(*placed).call)(*placed), want)
 
 
 def test_export_with_symbolic_image_size():
