@@ -52,10 +52,7 @@ It does so when the rows are sharded over one mesh axis and replicated over anot
 """
 
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-"""The value of ``jax.jit``'s ``inline`` that puts the body's equations in the caller's jaxpr.
-
-In JAX 0.12, ``True`` lowers the body apart, where a kernel cannot see what makes its operands.
-"""
+"""The ``inline`` of a ``jit`` that leaves no call in a jaxpr, so its kernels can fuse."""
 
 # JAX: types and transformations
 
