@@ -66,9 +66,13 @@ def _remove_input_dilation(solve: Solver) -> Solver:
         return solve(x, g, replace(problem, window_dims=window_dims))
 
     def choose(x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
-        if not (problem.kernel_gradient and problem.input_is_dilated):
-            return solve(x, other, problem)
-        sparser = math.prod(a.input_dilation / a.stride for a in problem.window_dims) > 1
-        return (solve_swapped if sparser else solve_padded)(x, other, problem)
+        dims = problem.window_dims
+        if problem.kernel_gradient and problem.input_is_dilated:
+            sparser = math.prod(dim.input_dilation / dim.stride for dim in dims) > 1
+            return (solve_swapped if sparser else solve_padded)(x, other, problem)
+        # Windows that are mostly padding, as in a transposed convolution of one pixel.
+        growth = math.prod(dim.out / dim.size if dim.stride == 1 else 0 for dim in dims)
+        swaps = problem.kernel_gradient and growth > 4
+        return (solve_swapped if swaps else solve)(x, other, problem)
 
     return choose

@@ -1,9 +1,12 @@
 """Computes a convolution with the kernel that the planner picks."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
+from jax import lax
 
+from flax_xla_ops._core.windows import WindowDim
 from flax_xla_ops._lowering.codegen.target import Target
 from flax_xla_ops._lowering.conv.canonical import LaxConv
 from flax_xla_ops._lowering.conv.problem import Problem
@@ -29,7 +32,19 @@ def convolve_with_kernel(
         return None
 
     def solve(x: jax.Array, other: jax.Array, problem: Problem) -> jax.Array:
+        x, problem = _drop_skipped_inputs(x, problem)
         return plan_kernel(problem, target, result_dtype).run(x, other, problem)
 
     solution = simplify_before(solve)(*conv.convert_operands(lhs, rhs, problem), problem)
     return conv.convert_result(solution, problem, lhs.dtype)
+
+
+def _drop_skipped_inputs(x: jax.Array, problem: Problem) -> tuple[jax.Array, Problem]:
+    """Slices out what a strided window of one position reads. The kernel fuses that slice."""
+    dims, kept = list(problem.window_dims), [slice(None)] * len(problem.window_dims)
+    for i, dim in enumerate(dims):
+        if dim.window == dim.input_dilation == 1 and dim.low <= 0 and dim.high <= 0:
+            kept[i] = slice(-dim.low, dim.size + dim.high, dim.stride)
+            dims[i] = WindowDim(dim.out, 1, dim.out)
+    bounds = [s.indices(n) for s, n in zip((slice(None), *kept, slice(None)), x.shape, strict=True)]
+    return lax.slice(x, *zip(*bounds, strict=True)), replace(problem, window_dims=tuple(dims))

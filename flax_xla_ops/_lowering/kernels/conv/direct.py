@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._lowering.codegen.control import loop
+from flax_xla_ops._lowering.codegen.index import Int
 from flax_xla_ops._lowering.codegen.program import Program
 from flax_xla_ops._lowering.codegen.view import View
 from flax_xla_ops._lowering.kernels.conv.kernel import ConvKernel
 from flax_xla_ops._lowering.kernels.conv.panels import Panel, Panels
 from flax_xla_ops._lowering.kernels.expression import Input
 from flax_xla_ops._lowering.kernels.matmul import Accumulators
-from flax_xla_ops._lowering.codegen.index import Int
 from flax_xla_ops._lowering.kernels.prefetch import Prefetcher
 from flax_xla_ops._lowering.kernels.tiles import Phase, Tiling, WindowList
 

@@ -18,11 +18,16 @@ from flax_xla_ops._lowering.kernels.conv.direct import DirectConv
 from flax_xla_ops._lowering.kernels.conv.gradient import DirectGradient
 from flax_xla_ops._lowering.kernels.conv.kernel import ConvKernel
 from flax_xla_ops._lowering.kernels.conv.panels import has_narrow_groups
+from flax_xla_ops._lowering.kernels.conv.subpixel import solve_as_subpixel, to_subpixel
 from flax_xla_ops._lowering.kernels.conv.thin import ThinConv, ThinGradient, count_taps_in_run
 from flax_xla_ops._lowering.kernels.conv.winograd.kernels import WinogradConv, WinogradGradient
 from flax_xla_ops._lowering.kernels.conv.winograd.transforms import SIZES, Transforms
 
 _MakeKernel: TypeAlias = Callable[[Problem, np.dtype], ConvKernel]
+
+_MARGIN = 0.85
+"""Winograd is less accurate and slower to compile, so it must be clearly faster."""
+_WINOGRAD_REASON = "it saves more multiplications than its transforms cost"
 
 
 def plan_kernel(problem: Problem, target: Target, result_dtype: np.dtype) -> Plan:
@@ -40,17 +45,18 @@ def plan_kernel(problem: Problem, target: Target, result_dtype: np.dtype) -> Pla
     if has_narrow_groups(problem, lanes):
         reason = "several groups fit in one vector"
         return plan("shifted products", DirectConv, DirectGradient, reason)
+    if (subpixel := to_subpixel(problem)) and (why := _prefer_subpixel(problem, subpixel, lanes)):
+        inner = plan_kernel(subpixel, target, result_dtype)
+        solve = partial(solve_as_subpixel, inner.method)
+        return Plan(Method(f"{inner.method.name}, on subpixels", solve, solve), why)
     if _is_thin(problem, lanes):
         reason = "the outputs would leave most of a vector empty"
         return plan("dot products", ThinConv, ThinGradient, reason)
-    if transforms := _choose_winograd(problem, lanes):
+    transforms, cycles = _choose_winograd(problem, lanes)
+    if transforms and cycles < _MARGIN * _estimate_direct_cycles(problem, lanes):
         name = f"Winograd, {transforms.size}x{transforms.size} patches"
-        output, gradient = (
-            partial(k, transforms=transforms) for k in (WinogradConv, WinogradGradient)
-        )
-        return plan(
-            name, output, gradient, "it saves more multiplications than its transforms cost"
-        )
+        kernels = (partial(k, transforms=transforms) for k in (WinogradConv, WinogradGradient))
+        return plan(name, next(kernels), next(kernels), _WINOGRAD_REASON)
     return plan("matrix product", DirectConv, DirectGradient, "no other kernel is faster")
 
 
@@ -84,16 +90,31 @@ def _is_thin(problem: Problem, lanes: int) -> bool:
     return problem.outputs * (1.2 * across_inputs + adding_lanes) < across_outputs
 
 
-def _choose_winograd(problem: Problem, lanes: int) -> Transforms | None:
-    """Returns the transforms with the fewest estimated cycles, if they beat the direct method."""
-    dims, inputs, outputs = problem.window_dims, problem.inputs, problem.outputs
+def _prefer_subpixel(problem: Problem, subpixel: Problem, lanes: int) -> str | None:
+    """Returns why ``subpixel`` is faster, if it is."""
+    direct = _estimate_direct_cycles(problem, lanes)
+    if _estimate_direct_cycles(subpixel, lanes) < 0.6 * direct:
+        return "neighbouring outputs fill a vector, or most of each window is padding"
+    channels = max(subpixel.inputs, subpixel.outputs)
+    copies = 6 * (subpixel.pixels * channels + subpixel.taps * subpixel.inputs * subpixel.outputs)
+    cycles = _choose_winograd(subpixel, lanes)[1] + copies / lanes
+    return _WINOGRAD_REASON if cycles < _MARGIN * direct else None
+
+
+def _estimate_direct_cycles(problem: Problem, lanes: int) -> float:
+    taps = problem.taps / math.prod(dim.input_dilation for dim in problem.window_dims)
+    return 0.55 * problem.pixels * taps * problem.inputs * ceil_div(problem.outputs, lanes)
+
+
+def _choose_winograd(problem: Problem, lanes: int) -> tuple[Transforms | None, float]:
+    """Returns the transforms with the fewest estimated cycles, and that estimate."""
+    dims, inputs, window = problem.window_dims, problem.inputs, problem.window[0]
     is_plain = all(dim.stride == dim.dilation == dim.input_dilation == 1 for dim in dims)
-    if problem.direct_only or problem.dtype != np.float32 or problem.groups > 1 or not is_plain:
-        return None
-    window = dims[0].window
-    if problem.window != (window, window) or window == 1:
-        return None
-    vectors = ceil_div(outputs, lanes)
+    is_square = window > 1 and problem.window == (window, window)
+    is_allowed = problem.dtype == np.float32 and not problem.direct_only
+    if not (is_plain and is_square and is_allowed and problem.groups == 1):
+        return None, math.inf
+    vectors = ceil_div(problem.outputs, lanes)
 
     def estimate_cycles(transforms: Transforms) -> float:
         patches = problem.batch * math.prod(ceil_div(dim.out, transforms.block) for dim in dims)
@@ -102,5 +123,4 @@ def _choose_winograd(problem: Problem, lanes: int) -> Transforms | None:
 
     candidates = [Transforms(size, window) for size in SIZES if window < size <= window + lanes - 1]
     best = min(candidates, key=estimate_cycles, default=None)
-    direct = 0.55 * problem.pixels * problem.taps * inputs * vectors
-    return best if best and estimate_cycles(best) < 0.85 * direct else None
+    return best, estimate_cycles(best) if best else math.inf

@@ -1,0 +1,52 @@
+"""The pooling kernels against stock Flax, with every access checked, at each vector width."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from flax import linen
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flax_xla_ops import ops
+from tests.helpers import assert_close, normal, with_gradients
+from tests.lowering.kernels.targets import generate_for, widths
+
+
+@st.composite
+def pools(draw):
+    rank = draw(st.sampled_from([2, 1, 3]))
+
+    def each(*values):
+        return tuple(draw(st.sampled_from(values)) for _ in range(rank))
+
+    sizes = each(*{1: (5, 1009), 2: (5, 23, 41), 3: (5, 11)}[rank])
+    batch = draw(st.sampled_from([(3,), (), (2, 2)]))
+    x = normal(*batch, *sizes, draw(st.sampled_from([37, 3, 8, 130])))
+    padding = draw(st.sampled_from(["SAME", "VALID"]))
+    window = {"window_shape": each(3, 1, 2, 5), "strides": each(2, 1, 3), "padding": padding}
+    return x.round(1), window  # rounding makes ties
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(pools(), st.sampled_from(["max_pool", "avg_pool", "min_pool"]), widths)
+def test_values_and_derivatives_match_stock(case, name, width):
+    x, window = case
+    ours, stock = (partial(getattr(library, name), **window) for library in (ops, linen.pooling))
+    with generate_for(width):
+        assert {op.path for op in ops.explain(with_gradients(ours), x).ops} == {"kernel"}
+        got = jax.jit(with_gradients(ours))(x)
+        tangent = jax.jit(lambda x: jax.jvp(ours, (x,), (x + 1,))[1])(x)
+    assert_close(got, jax.jit(with_gradients(stock))(x))
+    assert_close(tangent, jax.jvp(stock, (x,), (x + 1,))[1])
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float16"])
+def test_max_pool_is_exact_in_every_float(dtype):
+    with jax.enable_x64(True):
+        x = normal(2, 9, 9, 19, dtype=dtype)
+        x[0, 4, 4, 7] = np.nan
+        got = ops.max_pool(x, (3, 3), (2, 2), "SAME")
+        want = linen.max_pool(x, (3, 3), (2, 2), "SAME")
+    assert_close(got, want, 0)
