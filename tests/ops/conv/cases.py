@@ -53,6 +53,7 @@ class Case(NamedTuple):
 
 
 SHIFTED, PRODUCT, NATIVE = "shifted products", "matrix product", "XLA's convolution"
+SUBPIXELS = ", on subpixels"
 MERGED, LOOPED = f"{PRODUCT}, on merged groups", f"{NATIVE}, group by group"
 
 # Each is large enough to reach its algorithms. The kernels' are those for 512-bit vectors.
@@ -72,13 +73,21 @@ ALGORITHMS = {
     "pointwise": Case(PRODUCT, PRODUCT, layer((2, 5, 5, 6), (1, 1), 4, 2)),
     "patches": Case("dot products", NATIVE, layer((2, 9, 9, 16), (2, 2), 4, 2)),
     "narrowing": Case(PRODUCT, PRODUCT, layer((2, 5, 5, 12), (1, 1), 4)),
-    "transposed patches": Case(PRODUCT, NATIVE, layer((2, 3, 3, 4), (5, 5), 3, lhs_dilation=5)),
+    "transposed patches": Case(
+        PRODUCT + SUBPIXELS, NATIVE, layer((2, 3, 3, 4), (5, 5), 3, lhs_dilation=5)
+    ),
     "small map": Case(PRODUCT, NATIVE, layer((2, 2, 2, 32), (3, 3), 32)),
     "winograd": Case("Winograd, 6x6 patches", NATIVE, layer((4, 46, 47, 64), (3, 3), 64)),
     "small tiles": Case("Winograd, 4x4 patches", NATIVE, layer((16, 6, 6, 128), (3, 3), 128)),
-    "strided": Case(PRODUCT, NATIVE, layer((4, 31, 32, 96), (4, 4), 128, 2)),
+    "strided": Case(
+        "Winograd, 4x4 patches" + SUBPIXELS, NATIVE, layer((4, 31, 32, 96), (4, 4), 128, 2)
+    ),
     "strided 7x7": Case(PRODUCT, NATIVE, layer((2, 35, 36, 32), (7, 7), 128, 2)),
-    "transposed 4x4": Case(PRODUCT, NATIVE, layer((4, 15, 14, 192), (4, 4), 192, lhs_dilation=2)),
+    "transposed 4x4": Case(
+        "Winograd, 6x6 patches" + SUBPIXELS,
+        NATIVE,
+        layer((4, 15, 14, 192), (4, 4), 192, lhs_dilation=2),
+    ),
     "3-D": Case("dot products", NATIVE, layer((2, 5, 6, 7, 3), (3, 3, 3), 4, 2)),
     "transposed": Case(PRODUCT, NATIVE, layer((2, 64, 64, 4), (5, 5), 24, lhs_dilation=2)),
     "transposed 3-D": Case(PRODUCT, PRODUCT, layer((2, 3, 4, 3, 4), (3, 3, 3), 3, lhs_dilation=2)),
