@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from flax_xla_ops._lowering.codegen.function import Value, current_function
-from flax_xla_ops._lowering.codegen.index import Condition, Int, to_value
+from flax_xla_ops._lowering.codegen.index import Condition, Index, Int, to_value
 
 
 def float_type() -> str:
@@ -65,6 +65,11 @@ class Vector:
         if isinstance(index, int):
             return cls.of(index)
         return cls(splat(_define(f"sitofp i64 {to_value(index)} to {float_type()}"), float_type()))
+
+    def to_index(self) -> Index:
+        """Converts the first lane, which holds a whole number."""
+        first = _define(f"extractelement {vector_type()} {self.value}, i32 0")
+        return Index.of(_define(f"fptosi {float_type()} {first} to i64"))
 
     def __add__(self, other: "Operand") -> "Vector":
         return self._apply("fadd", other)

@@ -69,5 +69,6 @@ def choose_block(
         return ceil_div(rows, height) * across, -math.prod(block)
 
     sizes = product(range(1, min(rows, max_rows) + 1), range(1, min(vectors, _MAX_VECTORS) + 1))
-    fitting = ((h, w) for h, w in sizes if h * w + w + 1 <= program.target.registers)
+    # With no register to spare, LLVM sometimes spills in the innermost loop.
+    fitting = ((h, w) for h, w in sizes if h * w + w + 1 < program.target.registers)
     return min(fitting, key=count_total)

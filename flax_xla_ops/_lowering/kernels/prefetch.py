@@ -21,7 +21,8 @@ class Prefetcher:
         source: ``[batch, *spatial, channels]``.
         tiling: Its tiles, which each task visits in order.
         number: The current tile.
-        steps: About how often ``advance`` runs for each tile.
+        steps: About how often ``advance`` runs for each tile. 0 fetches nothing, for a loop that
+            is already limited by its loads.
     """
 
     def __init__(self, source: Input, tiling: Tiling, number: Int, steps: float) -> None:
@@ -33,7 +34,7 @@ class Prefetcher:
             and view.strides[-1] == 1
             and view.strides[-2] * math.prod(sizes) == view.buffer.size
         ]
-        if not self._views or tiling.count < 4:
+        if not (self._views and steps) or tiling.count < 4:
             self._views = []
             return
         buffer = self._views[0].buffer

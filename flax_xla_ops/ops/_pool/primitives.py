@@ -26,7 +26,7 @@ from flax_xla_ops._core.types import Aval
 from flax_xla_ops._core.windows import WindowDims
 from flax_xla_ops._lowering.accelerator import pool as accelerator_pool
 from flax_xla_ops._lowering.dispatch import KernelImplementation, register_lowering
-from flax_xla_ops._lowering.kernels.pool import pool_with_kernel
+from flax_xla_ops._lowering.kernels.pool.planner import pool_with_kernel
 from flax_xla_ops._lowering.partitioning import Implementation, ParallelDim
 from flax_xla_ops._lowering.portable import pool
 

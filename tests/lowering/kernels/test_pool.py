@@ -42,6 +42,16 @@ def test_values_and_derivatives_match_stock(case, name, width):
     assert_close(tangent, jax.jvp(stock, (x,), (x + 1,))[1])
 
 
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize("strides", [(1, 1), (2, 3)])
+def test_large_overlapping_windows(name, strides):
+    x = normal(3, 17, 23, 21).round(1)
+    x[0, :9, :9] = -np.inf if name == "max_pool" else 0  # ties with the padding
+    window = {"window_shape": (13, 11), "strides": strides, "padding": "SAME"}
+    ours, stock = (partial(getattr(library, name), **window) for library in (ops, linen))
+    assert_close(jax.jit(with_gradients(ours))(x), jax.jit(with_gradients(stock))(x))
+
+
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float16"])
 def test_max_pool_is_exact_in_every_float(dtype):
     with jax.enable_x64(True):

@@ -64,12 +64,13 @@ class DirectConv(ConvKernel):
                     result[part] = total
 
         blocks = ceil_div(tiling.steps, panels.rows) * panels.count_per_chunk(chunks)
+        steps = blocks * problem.taps * problem.inputs * (not panels.is_narrow)
         runs = min(tiling.count, _RUNS_PER_TASK * min_tasks)
         with program.stage(chunks, runs) as (chunk, run):
             for number in loop(run * tiling.count // runs, (run + 1) * tiling.count // runs):
                 tile = tiling.get(number)
                 tile.stage(staged, x, self.input_channels)
-                ahead = Prefetcher(x, tiling, number, blocks * problem.taps * problem.inputs)
+                ahead = Prefetcher(x, tiling, number, steps)
                 if is_cached:  # finishes each pixel in turn, so the output is written in order
                     for phase in tile.phases():
                         windows.collect(tile, phase, staged, y)

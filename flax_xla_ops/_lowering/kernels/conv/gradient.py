@@ -102,6 +102,7 @@ def visit_tiles(
     origin = [0] * len(tiling.extents)
     row_blocks = ceil_div(problem.taps * problem.inputs, panels.rows)
     steps = problem.pixels / tiling.count * row_blocks * panels.count_per_chunk(chunks)
+    steps *= not panels.is_narrow
     partial_sums = PartialSums(program, parts, result)
     with program.stage(chunks, parts) as (chunk, part):
         first_channel = minimum(chunk * width, channels - width)

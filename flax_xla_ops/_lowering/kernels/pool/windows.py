@@ -1,4 +1,4 @@
-"""Kernels for the pools: each window's sum or extreme, its argmax, and their derivatives."""
+"""Visits every tap of each window, for its sum, its extreme, or where that extreme is."""
 
 import math
 from collections.abc import Sequence
@@ -8,51 +8,21 @@ from typing import Literal, TypeAlias
 import jax
 import numpy as np
 
-from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.windows import WindowDims, tap_count
 from flax_xla_ops._lowering.codegen.control import Register
 from flax_xla_ops._lowering.codegen.program import Program
-from flax_xla_ops._lowering.codegen.target import Target
 from flax_xla_ops._lowering.codegen.vector import Vector, extreme, where
 from flax_xla_ops._lowering.codegen.view import View, row_major_strides, vector_blocks
-from flax_xla_ops._lowering.kernels.call import Kernel, find_compute_dtype
+from flax_xla_ops._lowering.kernels.call import Kernel
 from flax_xla_ops._lowering.kernels.expression import Input
 from flax_xla_ops._lowering.kernels.tiles import Tiling
 from flax_xla_ops._lowering.portable.pool import tap_dtype
 
-_Reduction: TypeAlias = Literal["extreme", "argmax", "gather", "scatter"]
-
-_MAX_TAPS = 1 << 24
-"""Taps are numbered in floats."""
-_MIN_CHANNELS = 3
-"""The lanes run along the channels, so XLA's loops are faster on fewer."""
-
-
-def pool_with_kernel(
-    reduction: _Reduction,
-    x: jax.Array,
-    *argmax: jax.Array,
-    target: Target,
-    window_dims: WindowDims,
-    largest: bool = True,
-    nan_wins: bool = False,
-) -> jax.Array | None:
-    """Computes the portable pool of that name, or returns ``None`` if no kernel takes it."""
-    if reduction == "scatter":
-        window_dims = tuple(dim.transposed() for dim in window_dims)
-    batch, channels = x.shape[: -1 - len(window_dims)], x.shape[-1]
-    if not (window_dims and is_static(*x.shape) and find_compute_dtype(x.dtype)):
-        return None
-    is_empty = 0 in (*x.shape, *(dim.out for dim in window_dims))
-    if is_empty or channels < _MIN_CHANNELS or tap_count(window_dims) > _MAX_TAPS:
-        return None
-    kernel = _Pool(reduction, math.prod(batch), window_dims, channels, x.dtype, largest, nan_wins)
-    (y,) = kernel(*(array.reshape(-1, *array.shape[len(batch) :]) for array in (x, *argmax)))
-    return y.reshape(*batch, *y.shape[1:])
+Reduction: TypeAlias = Literal["extreme", "argmax", "gather", "scatter"]
 
 
 @dataclass(frozen=True)
-class _Pool(Kernel):
+class WindowPool(Kernel):
     """Each task stages one tile, and reduces its windows a few vectors of channels at a time.
 
     A gather or scatter sums its windows. Given an argmax too, it sums only the selected taps.
@@ -60,7 +30,7 @@ class _Pool(Kernel):
 
     name = "pool"
 
-    reduction: _Reduction
+    reduction: Reduction
     batch: int
     window_dims: WindowDims
     channels: int
