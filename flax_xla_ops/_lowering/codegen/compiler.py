@@ -24,7 +24,7 @@ def register_program(prefix: str, program: Program, inputs: int) -> str:
     target, results = program.target, program.num_buffers - inputs + 1
     source, counts = program.write_source(), (inputs, results, program.workers, program.tasks)
     digest = hashlib.sha256(repr((source, counts, target.cpu, target.features)).encode())
-    name = f"flax_xla_ops_{prefix}_{digest.hexdigest()[:20]}"
+    name = name_prefix(prefix) + digest.hexdigest()[:20]
     with _lock:
         if name not in _registered:
             address = _load(source + runtime.write_handler(name, *counts), name, target)
@@ -32,6 +32,11 @@ def register_program(prefix: str, program: Program, inputs: int) -> str:
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
             _registered.add(name)
     return name
+
+
+def name_prefix(kernel: str) -> str:
+    """Returns how the names of the custom calls for a kind of kernel start."""
+    return f"flax_xla_ops_{kernel}_"
 
 
 def compile_source(source: str, target: Target) -> bytes:

@@ -147,8 +147,8 @@ class View:
         offset, step, size = self.offset, 0, 1
         for i, stride in zip(indices, self.strides, strict=True):
             if isinstance(i, Lanes):
-                i, step, size = i.start, stride, i.size
-            offset += i * stride
+                step, size = stride, i.size
+            offset += (i.start if isinstance(i, Lanes) else i) * stride
         return offset, step, size
 
     def _load_and_pick(self, offset: Int, size: int, lanes: Sequence[int]) -> Vector:

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 
 from flax_xla_ops._core import compat
 from flax_xla_ops._core.types import Aval
-from flax_xla_ops._lowering.codegen.compiler import register_program
+from flax_xla_ops._lowering.codegen.compiler import name_prefix, register_program
 from flax_xla_ops._lowering.codegen.program import Program
 from flax_xla_ops._lowering.codegen.target import Target, get_target
 from flax_xla_ops._lowering.codegen.view import Buffer, View, row_major_strides
@@ -37,6 +37,8 @@ class Kernel(ABC):
     """
 
     name: ClassVar[str]
+    fuses: ClassVar[bool] = True
+    """Whether it takes in the work that produces its operands."""
 
     @property
     @abstractmethod
@@ -93,7 +95,7 @@ def _name_operations(operands: Sequence[Expression]) -> list[str]:
 
 def _lower(ctx: compat.LoweringRuleContext, *operands: Any, kernel: Kernel) -> Sequence[Any]:
     fuser = Fuser(ctx.module_context.module, kernel.dtype)
-    expressions = list(map(fuser.read, operands))
+    expressions = list(map(fuser.read if kernel.fuses else fuser.load, operands))
     leaves: dict[Any, Any] = {leaf.source: leaf for leaf in find_leaves(*expressions)}
     numbers = {source: number for number, source in enumerate(leaves)}
     numbered = tuple(
@@ -101,7 +103,7 @@ def _lower(ctx: compat.LoweringRuleContext, *operands: Any, kernel: Kernel) -> S
     )
     if is_recording():  # the program will never run, so it needs no machine code
         get_decision().fused += _name_operations(numbered)
-        name, scratch_bytes = kernel.name, 0
+        name, scratch_bytes = name_prefix(kernel.name), 0
     else:
         name, scratch_bytes = _compile(kernel, numbered, get_target())
     ctx = ctx.replace(

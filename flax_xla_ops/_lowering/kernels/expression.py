@@ -105,6 +105,10 @@ class Input:
     def shift(self, *position: Int) -> "Input":
         return replace(self, views={leaf: x.shift(*position) for leaf, x in self.views.items()})
 
+    def transpose(self) -> "Input":
+        views = {leaf: replace(x, strides=x.strides[::-1]) for leaf, x in self.views.items()}
+        return replace(self, views=views)
+
     @property
     def contiguous_dims(self) -> set[int]:
         """Those of its largest array."""

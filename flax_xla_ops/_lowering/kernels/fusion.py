@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend.mlir import ir
 
 from flax_xla_ops._core.types import Shape
+from flax_xla_ops._lowering.codegen.compiler import name_prefix
 from flax_xla_ops._lowering.codegen.view import row_major_strides
 from flax_xla_ops._lowering.kernels.expression import (
     OPERATIONS,
@@ -31,6 +32,8 @@ from flax_xla_ops._lowering.kernels.expression import (
 # Each reader repeats the work, so past these limits it is cheaper to let XLA store the result.
 _MAX_LARGE_ARRAYS, _MAX_OPERATIONS = 2, 24
 _MAX_DEPTH = 48
+
+TRANSPOSE_KERNEL = "swap_last_dims"
 
 _DTYPES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "i1": "bool"}
 _DTYPES |= {"ui8": "uint8", "ui16": "uint16", "ui32": "uint32"}
@@ -60,6 +63,12 @@ class Fuser:
         expression = self._read(value, None, 0)
         assert expression is not None
         return expression
+
+    def load(self, value: ir.Value) -> Expression:
+        """Returns ``value`` as an array in memory, with nothing fused."""
+        leaf = self._load(value, None)
+        assert leaf is not None
+        return leaf
 
     def _read(self, value: Any, call: _Call | None, depth: int) -> Expression | None:
         """Returns ``None`` for a value that cannot be loaded, nor computed from what can."""
@@ -96,6 +105,8 @@ class Fuser:
             return None
         if name == "constant":
             return _read_splat(op.attributes["value"], dtype)
+        if name == "custom_call" and _is_transpose_kernel(op):
+            name = TRANSPOSE_KERNEL
         if name in _LAYOUT_RULES:
             source = op.operands[0]
             expression = self._read(source, call, depth)
@@ -132,6 +143,10 @@ class Fuser:
 
     def _get_body(self, call: Any) -> Any:
         return self._functions[call.attributes["callee"].value].regions[0].blocks[0]
+
+
+def _is_transpose_kernel(op: Any) -> bool:
+    return str(op.attributes["call_target_name"].value).startswith(name_prefix(TRANSPOSE_KERNEL))
 
 
 def _get_returned(body: Any) -> list[ir.Value]:
@@ -185,6 +200,11 @@ def _transpose(op: Any, before: Shape, after: Shape, leaf: Leaf) -> Leaf:
     return replace(leaf, strides=tuple(leaf.strides[d] for d in _get_integers(op, "permutation")))
 
 
+def _swap_last_dims(op: Any, before: Shape, after: Shape, leaf: Leaf) -> Leaf:
+    batch, rows, columns = leaf.strides
+    return replace(leaf, strides=(batch, columns, rows))
+
+
 def _reverse(op: Any, before: Shape, after: Shape, leaf: Leaf) -> Leaf:
     dims = _get_integers(op, "dimensions")
     offset = leaf.offset + sum((before[dim] - 1) * leaf.strides[dim] for dim in dims)
@@ -221,4 +241,5 @@ _LAYOUT_RULES: dict[str, Callable[[Any, Shape, Shape, Leaf], Leaf | None]] = {
     "reverse": _reverse,
     "slice": _slice,
     "transpose": _transpose,
+    TRANSPOSE_KERNEL: _swap_last_dims,
 }

@@ -1,5 +1,7 @@
 """The convolution kernels against lax, with every access checked, at each vector width."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from jax import lax
 from flax_xla_ops import ops
 from flax_xla_ops._core.windows import channels_last
 from flax_xla_ops._lowering.codegen.target import override_target
-from tests.helpers import assert_close, normal, temporary_bytes
+from tests.helpers import assert_close, compiled, normal, temporary_bytes
 from tests.lowering.kernels.targets import WIDTHS, generate_for, widths
 from tests.ops.conv.cases import NHWC, layer, run_conv
 from tests.ops.conv.test_conv_general_dilated import convolutions, reference_conv
@@ -149,3 +151,17 @@ def test_scratch_does_not_grow_with_the_batch(groups):
 
     with override_target(cores=2):
         assert extra_bytes(160) < 8 << 20
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_channels_first_is_transposed_only_at_the_end_of_a_chain(dtype):
+    x, w = (np.sign(normal(*shape)).astype(dtype) for shape in ((3, 21, 37, 31), (21, 1, 3, 3)))
+
+    def chain(conv, x):
+        for _ in range(2):
+            x = jax.nn.relu(conv(x, w, (1, 1), "SAME", feature_group_count=21))
+        return x
+
+    step = compiled(partial(chain, ops.conv_general_dilated), x)
+    assert_close(step(x), chain(lax.conv_general_dilated, x), 0)
+    assert step.as_text().count('custom_call_target="flax_xla_ops_swap_last_dims') == 1

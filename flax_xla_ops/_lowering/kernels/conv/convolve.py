@@ -14,6 +14,7 @@ from flax_xla_ops._lowering.conv.simplify import simplify_before
 from flax_xla_ops._lowering.decisions import get_decision
 from flax_xla_ops._lowering.kernels.call import find_compute_dtype
 from flax_xla_ops._lowering.kernels.conv.planner import plan_kernel
+from flax_xla_ops._lowering.kernels.transpose import move_channels_first
 from flax_xla_ops._lowering.partitioning import UNPARTITIONED
 
 
@@ -36,6 +37,8 @@ def convolve_with_kernel(
         return plan_kernel(problem, target, result_dtype).run(x, other, problem)
 
     solution = simplify_before(solve)(*conv.convert_operands(lhs, rhs, problem), problem)
+    if not problem.kernel_gradient and conv.dimension_numbers.out_spec == tuple(range(lhs.ndim)):
+        return move_channels_first(solution)
     return conv.convert_result(solution, problem, lhs.dtype)
 
 

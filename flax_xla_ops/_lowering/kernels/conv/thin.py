@@ -5,9 +5,11 @@ The lanes run along the inputs instead, and each result is a dot product.
 
 import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._lowering.codegen.control import blocks, grid, loop
+from flax_xla_ops._lowering.codegen.function import current_function
 from flax_xla_ops._lowering.codegen.index import Int, minimum, unravel
 from flax_xla_ops._lowering.codegen.program import Program
 from flax_xla_ops._lowering.codegen.vector import Mask, Vector, reduce_lanes, where
@@ -64,13 +66,8 @@ class ThinConv(ConvKernel):
                         for tap in phase.taps(skip_last=run > problem.inputs):
                             left = [p.at(*tap.inputs).shift(group * problem.inputs) for p in pixels]
                             for part in vectors(run):
-                                right = [
-                                    _load(packed.at(o, *tap.window), part, lanes) for o in outputs
-                                ]
-                                sums.add_outer_product(
-                                    lambda i, left=left, part=part: _load(left[i], part, lanes),
-                                    right,  # type: ignore[misc]
-                                )
+                                right = [_load(packed.at(o, *tap.window), part) for o in outputs]
+                                sums.add_outer_product(partial(_load_row, left, part), right)
                         for row, i in enumerate(block):
                             result = windows.get_result(y, i)
                             for output, total in zip(outputs, sums.get_row(row), strict=True):
@@ -103,19 +100,19 @@ class ThinGradient(ConvKernel):
                         corner = [o * dim.stride for o, dim in zip(pixel, dims, strict=True)]
                         left = [start.at(image, *corner) for start in starts]
                         right = [staged.g[(image, *pixel, output)] for output in outputs]
-                        sums.add_outer_product(lambda i, left=left: left[i][Lanes(0, lanes)], right)  # type: ignore[misc]
+                        sums.add_outer_product(partial(_load_row, left, Lanes(0, lanes)), right)
                     for i in range(height):
                         for j, total in enumerate(sums.get_row(i)):
                             block[i, j, Lanes(0, lanes)] = total
 
                     # Lanes past the end of a run hold other taps' inputs, and are dropped here.
-                    for i in loop(0, minimum(count - first, height)):
+                    for line in loop(0, minimum(count - first, height)):
                         number, vector = unravel(
-                            first + i, (problem.taps // merged, ceil_div(run, lanes))
+                            first + line, (problem.taps // merged, ceil_div(run, lanes))
                         )
-                        for lane, j in grid(minimum(run - vector * lanes, lanes), len(outputs)):
+                        for lane, k in grid(minimum(run - vector * lanes, lanes), len(outputs)):
                             row = number * run + vector * lanes + lane
-                            staged.add_to_sums(row, outputs[0] + j, block[i, j, lane])
+                            staged.add_to_sums(row, outputs[0] + k, block[line, k, lane])
 
 
 def _visit_outputs(problem: Problem, columns: int) -> Iterator[tuple[Int, list[Int]]]:
@@ -125,7 +122,12 @@ def _visit_outputs(problem: Problem, columns: int) -> Iterator[tuple[Int, list[I
             yield group, [group * problem.outputs + first + i for i in range(size)]
 
 
-def _load(view: View, part: Lanes, lanes: int) -> Vector:
+def _load_row(rows: Sequence[View], part: Lanes, row: int) -> Vector:
+    return _load(rows[row], part)
+
+
+def _load(view: View, part: Lanes) -> Vector:
     """Loads a whole vector and clears the surplus, which is faster than loading part of one."""
+    lanes = current_function().lanes
     x = view[Lanes(part.start, lanes)]
     return x if part.size == lanes else where(Mask.first(part.size), x, 0)

@@ -71,7 +71,8 @@ class WindowPool(Kernel):
                             index = sum(i * n for i, n in zip(tap.window, strides, strict=True))
                             index = tap_count(dims) - 1 - index if is_scatter else index
                             pixel = [a.shift(*corner).at(0, *tap.inputs) for a in staged]
-                            choices = pixel[1:] or [a.at(*output) for a in argmax]
+                            choices: Sequence[View | Input] = pixel[1:]
+                            choices = choices or [a.at(*output) for a in argmax]
                             tap_number = Vector.from_index(index)
                             for part, state in zip(block, states, strict=True):
                                 value = pixel[0][part]
