@@ -27,6 +27,8 @@ _MakeKernel: TypeAlias = Callable[[Problem, np.dtype], ConvKernel]
 
 _MARGIN = 0.85
 """Winograd is less accurate and slower to compile, so it must be clearly faster."""
+_MAX_COPY_BYTES = 16 << 20
+"""Rearranging an activation into subpixels for Winograd takes a copy of it."""
 _WINOGRAD_REASON = "it saves more multiplications than its transforms cost"
 
 
@@ -96,6 +98,8 @@ def _prefer_subpixel(problem: Problem, subpixel: Problem, lanes: int) -> str | N
     if _estimate_direct_cycles(subpixel, lanes) < 0.6 * direct:
         return "neighbouring outputs fill a vector, or most of each window is padding"
     channels = max(subpixel.inputs, subpixel.outputs)
+    if subpixel.pixels * channels * problem.dtype.itemsize >= _MAX_COPY_BYTES:
+        return None
     copies = 6 * (subpixel.pixels * channels + subpixel.taps * subpixel.inputs * subpixel.outputs)
     cycles = _choose_winograd(subpixel, lanes)[1] + copies / lanes
     return _WINOGRAD_REASON if cycles < _MARGIN * direct else None
