@@ -849,3 +849,8 @@ def test_keras_renormalisation_calls_moments():
     with keras.StatelessScope():
         trace(partial(layer, training=True), X[:, None])
     assert seen == [((4, 1), None)]
+
+
+def test_a_jit_that_is_inlined_while_tracing_leaves_no_call():
+    inlined = jax.jit(lambda x: x * 2, inline=compat.INLINE_WHILE_TRACING)
+    assert [eqn.primitive.name for eqn in jax.make_jaxpr(inlined)(1.0).eqns] == ["mul"]

@@ -37,8 +37,11 @@ class Kernel(ABC):
     """
 
     name: ClassVar[str]
-    fuses: ClassVar[bool] = True
-    """Whether it takes in the work that produces its operands."""
+
+    @property
+    def fuses(self) -> bool:
+        """Whether it takes in the work that produces its operands."""
+        return True
 
     @property
     @abstractmethod

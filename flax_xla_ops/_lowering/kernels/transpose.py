@@ -35,7 +35,6 @@ class _Transpose(Kernel):
     """Swaps the last two of three dimensions. Other kernels read through it, to its operand."""
 
     name = TRANSPOSE_KERNEL
-    fuses = False
 
     shape: tuple[int, ...]
     stored_dtype: np.dtype
@@ -43,6 +42,10 @@ class _Transpose(Kernel):
     @property
     def dtype(self) -> np.dtype:
         return np.dtype("float64" if self.stored_dtype == np.float64 else "float32")
+
+    @property
+    def fuses(self) -> bool:
+        return False
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:

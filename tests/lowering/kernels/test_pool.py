@@ -60,3 +60,12 @@ def test_max_pool_is_exact_in_every_float(dtype):
         got = ops.max_pool(x, (3, 3), (2, 2), "SAME")
         want = linen.max_pool(x, (3, 3), (2, 2), "SAME")
     assert_close(got, want, 0)
+
+
+def test_a_maximum_equals_one_of_its_inputs_exactly():
+    @jax.jit
+    def count_peaks(x):
+        x = (x / 3 + 0.1) * 7 * 0.3
+        return (ops.max_pool(x, (4, 4), (4, 4)).repeat(4, 1).repeat(4, 2) == x).sum()
+
+    assert count_peaks(normal(2, 16, 16, 8)) == 2 * 4 * 4 * 8

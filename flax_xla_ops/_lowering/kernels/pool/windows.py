@@ -43,6 +43,11 @@ class WindowPool(Kernel):
         return np.dtype("float64" if self.input_dtype == np.float64 else "float32")
 
     @property
+    def fuses(self) -> bool:
+        # Users find peaks by ``max_pool(x) == x``, so ``x`` must not be rounded in two ways.
+        return self.reduction in ("gather", "scatter")
+
+    @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
         shape = (self.batch, *(dim.out for dim in self.window_dims), self.channels)
         dtype = tap_dtype(self.window_dims) if self.reduction == "argmax" else self.input_dtype
