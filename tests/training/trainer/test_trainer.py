@@ -4,6 +4,8 @@ import numpy as np
 import optax
 import pytest
 
+from flax_xla_ops import nnx
+from flax_xla_ops._lowering.kernels import call
 from tests.training.runs import Tiny, losses, run
 
 pytestmark = pytest.mark.optimised
@@ -15,3 +17,19 @@ def test_microbatches_match_the_full_batch(tmp_path):
     options = {"mesh": {"data": 2}, "accumulate": 4, "optimizer": optax.sgd(0.1)}
     accumulated = run(tmp_path / "accumulated", Tiny(norm=False), **options)
     np.testing.assert_allclose(losses(accumulated), losses(full), rtol=1e-5)
+
+
+@pytest.mark.slow(except_for=["4"])
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_convolutional_step_runs_on_kernels(tmp_path, monkeypatch, devices):
+    names, compile_kernel = set(), call._compile
+
+    def record(kernel, *args):
+        names.add(kernel.name)
+        return compile_kernel(kernel, *args)
+
+    monkeypatch.setattr(call, "_compile", record)
+    conv = nnx.Conv(1, 10, (3, 3), rngs=nnx.Rngs(0))
+    model = nnx.Sequential(conv, lambda x: x.mean((1, 2)))
+    run(tmp_path, model, mesh={"data": devices}, steps=2)
+    assert {"conv", "conv_kernel_gradient"} <= names
