@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from flax_xla_ops import nnx
+from flax_xla_ops import models, nnx
 from flax_xla_ops._lowering.kernels import call
 from tests.training.runs import Tiny, losses, run
 
@@ -21,7 +21,7 @@ def test_microbatches_match_the_full_batch(tmp_path):
 
 @pytest.mark.slow(except_for=["4"])
 @pytest.mark.parametrize("devices", [1, 4])
-def test_a_convolutional_step_runs_on_kernels(tmp_path, monkeypatch, devices):
+def test_a_sample_models_step_runs_on_kernels(tmp_path, monkeypatch, devices):
     names, compile_kernel = set(), call._compile
 
     def record(kernel, *args):
@@ -29,7 +29,6 @@ def test_a_convolutional_step_runs_on_kernels(tmp_path, monkeypatch, devices):
         return compile_kernel(kernel, *args)
 
     monkeypatch.setattr(call, "_compile", record)
-    conv = nnx.Conv(1, 10, (3, 3), rngs=nnx.Rngs(0))
-    model = nnx.Sequential(conv, lambda x: x.mean((1, 2)))
+    model = models.MobileNet(1, 10, blocks=[(16, 1)], rngs=nnx.Rngs(0))
     run(tmp_path, model, mesh={"data": devices}, steps=2)
     assert {"conv", "conv_kernel_gradient"} <= names
