@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.windows import WindowDim
 from flax_xla_ops._lowering.codegen.target import Target
 from flax_xla_ops._lowering.conv.canonical import LaxConv
@@ -27,6 +28,9 @@ def convolve_with_kernel(
     if find_compute_dtype(lhs.dtype, result_dtype) is None:
         dtypes = dict.fromkeys(map(str, (lhs.dtype, result_dtype)))
         get_decision().obstacle = f"no kernel takes {' to '.join(dtypes)}"
+        return None
+    if not is_static(*lhs.shape, *rhs.shape):
+        get_decision().obstacle = "a size is symbolic"
         return None
     problem = conv.as_problem(lhs, rhs, UNPARTITIONED, mapped)
     if problem is None:
