@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 
 from flax_xla_ops._core import compat
 from flax_xla_ops._core.primitives.override import LoweringOverride
+from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.types import Aval, PyTree
 from flax_xla_ops._lowering.codegen.ffi import is_layout_known
 from flax_xla_ops._lowering.codegen.target import get_target
@@ -143,7 +144,7 @@ def run_on_cpu(
     decision = get_decision()
     if kernel is None:
         decision.obstacle = "this op has no kernel"
-    elif obstacle := _find_obstacle(partitioning, is_exported):
+    elif obstacle := _find_obstacle(operands, partitioning, is_exported):
         decision.obstacle = obstacle
     elif (result := kernel(*operands, target=get_target(), **params)) is not None:
         decision.path = "kernel"
@@ -153,10 +154,14 @@ def run_on_cpu(
     return portable(*operands, partitioning=partitioning, **params)
 
 
-def _find_obstacle(partitioning: AutoPartitioning, is_exported: bool) -> str | None:
+def _find_obstacle(
+    operands: Sequence[jax.Array], partitioning: AutoPartitioning, is_exported: bool
+) -> str | None:
     """Returns why no kernel can run here, whatever the op."""
     if is_exported:
         return "an exported program must run without this library"
+    if not all(is_static(*x.shape) for x in operands):
+        return "a size is symbolic"
     if partitioning != UNPARTITIONED:
         return "XLA partitions it, over Auto axes or along a dimension that needs communication"
     if get_target() is None:

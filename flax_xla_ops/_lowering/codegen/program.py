@@ -10,10 +10,9 @@ from jax.typing import DTypeLike
 from flax_xla_ops._core.shapes import round_up
 from flax_xla_ops._lowering.codegen.function import Function, Value
 from flax_xla_ops._lowering.codegen.index import Index, Int, unravel
-from flax_xla_ops._lowering.codegen.target import Target
+from flax_xla_ops._lowering.codegen.target import CACHE_LINE, Target
 from flax_xla_ops._lowering.codegen.view import Buffer, View, row_major_strides
 
-_CACHE_LINE = 64
 # Waking another thread takes about as long as this many cycles of work.
 _MIN_CYCLES_PER_THREAD = 40_000
 
@@ -59,7 +58,7 @@ class Program:
         """
         base, dtype = "%shared" if shared else "%private", np.dtype(dtype or self.dtype)
         buffer = Buffer(base, dtype, math.prod(shape) + slack, self._bytes[base])
-        self._bytes[base] += round_up(buffer.size * dtype.itemsize, _CACHE_LINE)
+        self._bytes[base] += round_up(buffer.size * dtype.itemsize, CACHE_LINE)
         return View(buffer, row_major_strides(shape))
 
     @contextmanager
@@ -82,7 +81,7 @@ class Program:
 
     @property
     def scratch_bytes(self) -> int:
-        return _CACHE_LINE + self._bytes["%shared"] + self.workers * self._bytes["%private"]
+        return CACHE_LINE + self._bytes["%shared"] + self.workers * self._bytes["%private"]
 
     def write_source(self) -> str:
         """Returns LLVM IR that defines ``@stage0``, ``@stage1`` and so on, for the runtime."""
@@ -91,8 +90,8 @@ class Program:
             prologue.append(f"%slot{i} = getelementptr ptr, ptr %buffers, i64 {i}")
             prologue.append(f"%buffer{i} = load ptr, ptr %slot{i}")
         prologue += [
-            f"%unaligned = getelementptr i8, ptr %buffer{self.num_buffers}, i64 {_CACHE_LINE - 1}",
-            f"%shared = call ptr @llvm.ptrmask.p0.i64(ptr %unaligned, i64 -{_CACHE_LINE})",
+            f"%unaligned = getelementptr i8, ptr %buffer{self.num_buffers}, i64 {CACHE_LINE - 1}",
+            f"%shared = call ptr @llvm.ptrmask.p0.i64(ptr %unaligned, i64 -{CACHE_LINE})",
             f"%others = mul i64 %worker, {self._bytes['%private']}",
             f"%first = getelementptr i8, ptr %shared, i64 {self._bytes['%shared']}",
             "%private = getelementptr i8, ptr %first, i64 %others",

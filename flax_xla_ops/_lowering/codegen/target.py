@@ -10,6 +10,9 @@ from typing import Any
 import jax
 from llvmlite import binding as llvm
 
+CACHE_LINE = 64
+"""In bytes."""
+
 
 @dataclass(frozen=True)
 class Target:

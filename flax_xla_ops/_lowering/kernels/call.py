@@ -37,6 +37,7 @@ class Kernel(ABC):
     """
 
     name: ClassVar[str]
+    operand_dtype: np.dtype
 
     @property
     def fuses(self) -> bool:
@@ -44,9 +45,11 @@ class Kernel(ABC):
         return True
 
     @property
-    @abstractmethod
     def dtype(self) -> np.dtype:
         """The float type that it computes in."""
+        dtype = find_compute_dtype(self.operand_dtype)
+        assert dtype is not None
+        return dtype
 
     @property
     @abstractmethod

@@ -5,10 +5,10 @@ import math
 from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._lowering.codegen.control import Counter
 from flax_xla_ops._lowering.codegen.index import Int
+from flax_xla_ops._lowering.codegen.target import CACHE_LINE
 from flax_xla_ops._lowering.kernels.expression import Input
 from flax_xla_ops._lowering.kernels.tiles import Tiling
 
-_CACHE_LINE = 64
 _MIN_BYTES = 1 << 20
 """Smaller arrays are likely to be in the cache already."""
 _MAX_LINES_PER_STEP = 2
@@ -38,7 +38,7 @@ class Prefetcher:
             self._views = []
             return
         buffer = self._views[0].buffer
-        self._line = _CACHE_LINE // buffer.dtype.itemsize
+        self._line = CACHE_LINE // buffer.dtype.itemsize
         per_tile = buffer.size // tiling.count
         self._step = min(math.ceil(per_tile / steps), _MAX_LINES_PER_STEP * self._line)
         # Tiles that lie side by side share their rows, so all of them need the next rows first.

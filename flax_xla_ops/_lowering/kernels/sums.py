@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from flax_xla_ops._core.shapes import ceil_div, is_static
+from flax_xla_ops._core.shapes import ceil_div
 from flax_xla_ops._lowering.codegen.control import Register, loop, when
 from flax_xla_ops._lowering.codegen.index import minimum, unravel
 from flax_xla_ops._lowering.codegen.program import Program
@@ -31,7 +31,7 @@ def sum_with_kernel(
     shape, dtype = arrays[0].shape, arrays[0].dtype
     kept = len(shape) - len(dims)
     channels = math.prod(shape[len(dims) :])
-    if not dims or not kept or dims != tuple(range(len(dims))) or not is_static(*shape):
+    if not dims or not kept or dims != tuple(range(len(dims))):
         return None
     if math.prod(shape) < _MIN_ELEMENTS:
         return None
@@ -52,11 +52,7 @@ class _ChannelSums(Kernel):
 
     shape: tuple[int, int, int]
     count: int
-    sum_dtype: np.dtype
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.sum_dtype
+    operand_dtype: np.dtype
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:

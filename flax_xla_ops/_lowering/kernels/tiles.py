@@ -11,6 +11,7 @@ from flax_xla_ops._core.windows import WindowDim, WindowDims
 from flax_xla_ops._lowering.codegen.control import Counter, grid, loop
 from flax_xla_ops._lowering.codegen.index import Int, look_up, maximum, minimum, select, unravel
 from flax_xla_ops._lowering.codegen.program import Program
+from flax_xla_ops._lowering.codegen.target import CACHE_LINE
 from flax_xla_ops._lowering.codegen.view import View
 from flax_xla_ops._lowering.kernels.copy import copy_matrix, fill_rows
 from flax_xla_ops._lowering.kernels.expression import Input
@@ -143,7 +144,7 @@ class Tiling:
 
 def pad_channels(channels: int, itemsize: int) -> int:
     """Adds a cache line where a power of two would map all pixels to a few of the cache's sets."""
-    line = 64 // itemsize
+    line = CACHE_LINE // itemsize
     return channels + line * (channels % (4 * line) == 0)
 
 

@@ -37,11 +37,7 @@ class _Transpose(Kernel):
     name = TRANSPOSE_KERNEL
 
     shape: tuple[int, ...]
-    stored_dtype: np.dtype
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype("float64" if self.stored_dtype == np.float64 else "float32")
+    operand_dtype: np.dtype
 
     @property
     def fuses(self) -> bool:
@@ -50,7 +46,7 @@ class _Transpose(Kernel):
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
         batch, pixels, channels = self.shape
-        return [jax.ShapeDtypeStruct((batch, channels, pixels), self.stored_dtype)]
+        return [jax.ShapeDtypeStruct((batch, channels, pixels), self.operand_dtype)]
 
     def generate(self, program: Program, inputs: Sequence[Input], results: Sequence[View]) -> None:
         (x,), (y,), (batch, pixels, channels) = inputs, results, self.shape

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax import lax
 
-from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.windows import WindowDim
 from flax_xla_ops._lowering.codegen.target import Target
 from flax_xla_ops._lowering.conv.canonical import LaxConv
@@ -29,9 +28,6 @@ def convolve_with_kernel(
         dtypes = dict.fromkeys(map(str, (lhs.dtype, result_dtype)))
         get_decision().obstacle = f"no kernel takes {' to '.join(dtypes)}"
         return None
-    if not is_static(*lhs.shape, *rhs.shape):
-        get_decision().obstacle = "a size is symbolic"
-        return None
     problem = conv.as_problem(lhs, rhs, UNPARTITIONED, mapped)
     if problem is None:
         return None
@@ -48,10 +44,9 @@ def convolve_with_kernel(
 
 def _drop_skipped_inputs(x: jax.Array, problem: Problem) -> tuple[jax.Array, Problem]:
     """Slices out what a strided window of one position reads. The kernel fuses that slice."""
-    dims, kept = list(problem.window_dims), [slice(None)] * len(problem.window_dims)
+    dims = list(problem.window_dims)
     for i, dim in enumerate(dims):
         if dim.window == dim.input_dilation == 1 and dim.low <= 0 and dim.high <= 0:
-            kept[i] = slice(-dim.low, dim.size + dim.high, dim.stride)
+            x = lax.slice_in_dim(x, -dim.low, dim.size + dim.high, dim.stride, axis=1 + i)
             dims[i] = WindowDim(dim.out, 1, dim.out)
-    bounds = [s.indices(n) for s, n in zip((slice(None), *kept, slice(None)), x.shape, strict=True)]
-    return lax.slice(x, *zip(*bounds, strict=True)), replace(problem, window_dims=tuple(dims))
+    return x, replace(problem, window_dims=tuple(dims))

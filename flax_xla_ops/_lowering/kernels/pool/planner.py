@@ -4,7 +4,6 @@ import math
 
 import jax
 
-from flax_xla_ops._core.shapes import is_static
 from flax_xla_ops._core.windows import WindowDim, WindowDims, tap_count
 from flax_xla_ops._lowering.codegen.target import Target
 from flax_xla_ops._lowering.kernels.call import find_compute_dtype
@@ -30,7 +29,7 @@ def pool_with_kernel(
 ) -> jax.Array | None:
     """Computes the portable pool of that name, or returns ``None`` if no kernel takes it."""
     batch, channels = x.shape[: -1 - len(window_dims)], x.shape[-1]
-    if not (window_dims and is_static(*x.shape) and find_compute_dtype(x.dtype)):
+    if not (window_dims and find_compute_dtype(x.dtype)):
         return None
     is_empty = 0 in (*x.shape, *(dim.out * dim.size for dim in window_dims))
     if is_empty or channels < _MIN_CHANNELS or tap_count(window_dims) > _MAX_TAPS:

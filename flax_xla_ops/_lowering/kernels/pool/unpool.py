@@ -27,11 +27,7 @@ class Unpool(Kernel):
     batch: int
     window_dims: WindowDims
     channels: int
-    sum_dtype: np.dtype
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.sum_dtype
+    operand_dtype: np.dtype
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:

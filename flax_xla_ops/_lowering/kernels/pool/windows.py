@@ -34,13 +34,9 @@ class WindowPool(Kernel):
     batch: int
     window_dims: WindowDims
     channels: int
-    input_dtype: np.dtype
+    operand_dtype: np.dtype
     largest: bool
     nan_wins: bool
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype("float64" if self.input_dtype == np.float64 else "float32")
 
     @property
     def fuses(self) -> bool:
@@ -50,7 +46,7 @@ class WindowPool(Kernel):
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:
         shape = (self.batch, *(dim.out for dim in self.window_dims), self.channels)
-        dtype = tap_dtype(self.window_dims) if self.reduction == "argmax" else self.input_dtype
+        dtype = tap_dtype(self.window_dims) if self.reduction == "argmax" else self.operand_dtype
         return [jax.ShapeDtypeStruct(shape, dtype)]
 
     def generate(self, program: Program, inputs: Sequence[Input], results: Sequence[View]) -> None:

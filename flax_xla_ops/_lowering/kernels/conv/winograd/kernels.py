@@ -8,6 +8,7 @@ from flax_xla_ops._core.shapes import round_up
 from flax_xla_ops._lowering.codegen.control import Counter, loop, when
 from flax_xla_ops._lowering.codegen.index import Int, minimum, select
 from flax_xla_ops._lowering.codegen.program import Program
+from flax_xla_ops._lowering.codegen.target import CACHE_LINE
 from flax_xla_ops._lowering.codegen.vector import Vector
 from flax_xla_ops._lowering.codegen.view import Lanes, View, vectors
 from flax_xla_ops._lowering.kernels.conv.direct import convolve_block, count_chunks
@@ -49,7 +50,7 @@ class _WinogradKernel(ConvKernel):
 
     def _allocate_points(self, program: Program, rows: int, columns: int, panels: int = 0) -> View:
         """Returns ``[points, rows, columns]``, or if ``panels`` is given, a shared one for each."""
-        line, points = 64 // self.dtype.itemsize, self.transforms.size**2
+        line, points = CACHE_LINE // self.dtype.itemsize, self.transforms.size**2
         plane = (
             round_up(rows * columns, 2 * line) + line
         )  # odd, so that the planes share no cache set
